@@ -289,20 +289,6 @@ def test_a_photo_that_breaks_during_training_is_a_users_error(tmp_path):
         train.fit(config, data=data)
 
 
-@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored_runs/*")), ids=lambda p: p.name)
-def test_runs_stored_by_a_release_still_give_their_predictions(stored, tmp_path):
-    """Never regenerate these folders: they stand for the ones on users' disks."""
-    _, *rows = read_csv(stored / "predictions.csv")
-    model, config, _ = runs.load_model(stored, "cpu")
-    logits = train.logits_of(model, train.load_data(config).splits["test"][:4], config)
-    expected = torch.tensor([list(map(float, row[4:])) for row in rows[: len(logits)]])
-    torch.testing.assert_close(model.probabilities(logits), expected, rtol=0, atol=0.005)
-    if (stored / "last.pt").exists():
-        copy = shutil.copytree(stored, tmp_path / "copy")
-        cli.train(["--resume", "--out", str(copy)])
-        assert read_csv(copy / "history.csv") == read_csv(stored / "history.csv")
-
-
 @pytest.mark.parametrize(("model", "kept"), [("consor-visual", 0), ("socrel", 1)])
 def test_a_lucky_first_epoch_is_kept_only_by_a_model_that_selects(model, kept, monkeypatch):
     scores = iter([90, 50])

@@ -1,0 +1,68 @@
+"""Runs stored by earlier releases. Never regenerate them: they stand for those on users' disks.
+
+stored_runs/endings holds what each stopped run came to when its own release was left to finish it.
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, read_csv, toy_table, write_csv
+
+import train
+from socrel_kit import cli, models, runs
+from socrel_kit.words import word_lists
+
+STORED = ROOT / "tests" / "stored_runs"
+FINISHED = sorted(path.parent.name for path in STORED.glob("*/metrics.json"))
+STOPPED = sorted(path.name for path in STORED.glob("*halfway*"))
+
+
+@pytest.fixture(autouse=True)
+def whole_word_lists(monkeypatch):
+    monkeypatch.setattr(models, "word_lists", word_lists)
+
+
+def probabilities(rows):
+    return np.array([row[4:] for row in rows], float)
+
+
+def assert_same_logits(ours, theirs, tolerance):
+    """Whatever the temperature: at 100, any two models give nearly the same probabilities."""
+    ours, theirs = (np.log(p) - np.log(p).mean(1, keepdims=True) for p in (ours, theirs))
+    np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=tolerance)
+
+
+def old_table(folder):
+    """No split column, one class in two spellings, and a box that slips by a pixel."""
+    table = toy_table(folder, 20, ["friends", "family", "couple", "no_relation", "no relation"])
+    rows = [row[:-1] for row in read_csv(table)]
+    again = next(n for n in range(2, len(rows)) if rows[n][:5] == rows[n - 1][:5])
+    rows[again][1] = str(int(rows[again][1]) + 1)
+    return write_csv(table, rows)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_gives_the_same_probabilities(name):
+    _, *rows = read_csv(STORED / name / "predictions.csv")
+    model, config, _ = runs.load_model(STORED / name, "cpu")
+    logits = train.logits_of(model, train.load_data(config).splits["test"][:4], config)
+    expected = probabilities(rows[: len(logits)])
+    found = model.probabilities(logits).numpy()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.001)
+    assert_same_logits(found, expected, 0.01)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_takes_its_remaining_steps_to_the_same_end(name, tmp_path):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    data = ["--data", str(old_table(tmp_path))] if "table" in name else []
+    cli.train(["--resume", "--out", str(run), "--device", "cpu", *data])
+    before, after = (read_csv(folder / "history.csv") for folder in (STORED / name, run))
+    assert len(after) > len(before) and after[: len(before)] == before
+    whole = read_csv(STORED / "endings" / f"{name}-history.csv")
+    losses = [[float(row[2]) for row in rows[1:]] for rows in (after, whole)]
+    np.testing.assert_allclose(*losses, rtol=0.01)
+    ours, theirs = read_csv(run / "predictions.csv"), read_csv(STORED / "endings" / f"{name}.csv")
+    assert [row[:4] for row in ours] == [row[:4] for row in theirs]
+    assert_same_logits(probabilities(ours[1:]), probabilities(theirs[1:]), 0.1)
