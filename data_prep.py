@@ -1,6 +1,8 @@
 """Annotation files and photos -> checked scenes. docs/data.md describes the formats.
 
 python data_prep.py check --data pisc --root data/pisc
+python data_prep.py download --data pisc
+python data_prep.py label photos/ --out pairs.csv
 """
 
 import json
@@ -8,16 +10,17 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from socrel_kit import cli
+from socrel_kit.copies import groups_of_copies, identify
 from socrel_kit.errors import UserError, refuse
 from socrel_kit.files import files_below, read_text
-from socrel_kit.scenes import PHOTO_SUFFIXES, SPLITS, Box, Data, Scene, scene_problems
-from socrel_kit.tables import read_table
+from socrel_kit.photos import PHOTO_SUFFIXES
+from socrel_kit.scenes import SPLITS, Box, Data, Scene, percent_problems, scene_problems
+from socrel_kit.tables import Rules, read_table
 from socrel_kit.toy import toy_world
 
 PISC_CLASSES = {
@@ -36,7 +39,12 @@ PIPA_DOMAINS = {
     ],
 }  # fmt: skip
 DOWNLOADS = {
-    "pisc": """Download PISC from https://zenodo.org/record/1059155 and unpack it as:
+    "pisc": """To download and unpack PISC (7.3 GB, and as much again unpacked), run:
+  python data_prep.py download --data pisc --root {root}
+Or save every file of https://zenodo.org/record/1059155 in {root} and run the same command, which
+then only unpacks. By hand, the photos' four parts must be joined first:
+  cat images-00 images-01 images-02 images-03 | tar xz
+It should end as:
   {root}/annotation_image_info.json
   {root}/relationship.json and relationship_split/   (--level fine)
   {root}/domain.json and domain_split/               (--level coarse)
@@ -62,7 +70,7 @@ class Folder:
         self.name, self.root = name, root
         self.photos: dict[str, str] = {}
         self.others: list[Path] = []
-        for file in files_below(root):
+        for file in files_below(root)[0]:
             stem, suffix = os.path.splitext(os.path.basename(file))
             if suffix.lower() in PHOTO_SUFFIXES:
                 self.photos.setdefault(stem, file)
@@ -110,9 +118,8 @@ def read_pisc(root: Path, level: str, splits: Sequence[str] = SPLITS) -> Data:
 
     for split in splits:
         data.splits[split] = []
-        for key in dict.fromkeys(
-            map(str, read_json(folder.find(f"{kind}_split/*{split}idx.json")))
-        ):
+        keys = read_json(folder.find(f"{kind}_split/*{split}idx.json"))
+        for key in dict.fromkeys(map(str, keys)):
             try:
                 data.splits[split].append(scene(key))
             except KeyError:
@@ -181,46 +188,74 @@ def read(
     data: str = "toy",
     root: str | Path | None = None,
     level: str = "fine",
-    seed: int = 0,
     splits: Sequence[str] = SPLITS,
     toy_photos: int = 400,
+    rules: Rules | None = None,
+    remember: bool = True,
 ) -> Data:
-    """The annotations of "toy", "pisc", "pipa" or a table's path. No photo is opened."""
+    """The annotations of "toy", "pisc", "pipa" or a table's path, not yet checked."""
+    rules = rules or Rules()
     if data == "toy":
-        return toy_world(toy_photos, seed, level)
+        return toy_world(toy_photos, rules.toy_seed, level)
     if data in DOWNLOADS:
         reader = read_pisc if data == "pisc" else read_pipa
         return reader(Path(root or f"data/{data}").expanduser(), level, splits)
     if not Path(data).is_file():
-        raise UserError(f"{data}: no such file. --data takes toy, pisc, pipa or a CSV's path.")
-    return read_table(Path(data), Path(root).expanduser() if root else None, seed)
+        raise UserError(f"{data}: no such file. --data takes toy, pisc, pipa, a CSV or a JSON.")
+    return read_table(Path(data), Path(root).expanduser() if root else None, rules, remember)
 
 
-def is_missing(scene: Scene) -> bool:
-    return isinstance(scene.source, Path) and not os.path.isfile(scene.source)
+def find_copies(data: Data) -> list[str]:
+    """List in data.copies each photo that an earlier split has too, and describe them."""
+    split_of = {id(scene): split for split, scenes in data.splits.items() for scene in scenes}
+    data.copies = {split: [] for split in data.splits}
+    found = []
+    for first, *others in groups_of_copies(data.scenes):
+        for copy in others:
+            here, there = split_of[id(copy)], split_of[id(first)]
+            if here != there:
+                data.copies[here].append(copy)
+                found.append(
+                    f"{(copy.origins or [copy.name])[0]}: one photo is in two splits: {copy.name} "
+                    f"in {here} is a copy of {first.name} in {there}. Keep copies in one split."
+                )
+    return found
 
 
-def find_problems(data: Data, name: str) -> list[str]:
+def find_problems(
+    data: Data, name: str, allow_copies: bool = False, remember: bool = True
+) -> list[str]:
     """Every mistake in the annotations, and in the photos that are there."""
-    scenes = [scene for split in data.splits.values() for scene in split]
-    with ThreadPoolExecutor(4) as pool:
-        problems = data.problems + [p for found in pool.map(scene_problems, scenes) for p in found]
-    uses = Counter(scene.name for scene in scenes)
+    problems = data.problems + identify(data.scenes, remember)
+    for scene in data.scenes:
+        problems += scene_problems(scene, scene.identity.size if scene.identity else None)
+    problems += percent_problems(data.scenes, name)
+    uses = Counter(scene.name for scene in data.scenes)
     problems += [f"{name}: {photo} is in two splits." for photo, n in uses.items() if n > 1]
+    copies = find_copies(data)
+    if not (allow_copies or name in (*DOWNLOADS, "toy")):  # a published split stays as it is
+        problems += copies
     remedy = "It needs at least one photo with a labelled pair."
     empty = [split for split, scenes in data.splits.items() if not scenes]
     return problems + [f"{name}: the {split} split is empty. {remedy}" for split in empty]
 
 
-def ready(data: Data, name: str, root: str = "", skip_missing: bool = False) -> Data:
+def ready(
+    data: Data,
+    name: str,
+    root: str = "",
+    skip_missing: bool = False,
+    allow_copies: bool = False,
+    remember: bool = True,
+) -> Data:
     """The data, once it is fit to use. Otherwise one error that lists every mistake."""
-    missing = [scene for split in data.splits.values() for scene in split if is_missing(scene)]
-    total, absent = sum(map(len, data.splits.values())), []
+    missing = [scene for scene in data.scenes if scene.missing]
+    total, absent = len(data.scenes), []
     if missing and len(missing) == total and name in DOWNLOADS:
         folder = Path(root or f"data/{name}")
         raise UserError(f"found the annotations but no photo.\n{how_to_get(name, folder)}")
     if skip_missing:
-        present = {s: [x for x in scenes if not is_missing(x)] for s, scenes in data.splits.items()}
+        present = {s: [x for x in scenes if not x.missing] for s, scenes in data.splits.items()}
         data.left_out = {s: len(data.splits[s]) - len(present[s]) for s in present}
         data.splits = present
     elif missing:
@@ -229,7 +264,7 @@ def ready(data: Data, name: str, root: str = "", skip_missing: bool = False) -> 
             f"{len(missing)} of {total} photos are missing. Check --root, "
             "or pass --skip-missing to use those that are there."
         ]
-    refuse(absent + find_problems(data, name))
+    refuse(absent + find_problems(data, name, allow_copies, remember))
     return data
 
 
@@ -240,26 +275,68 @@ def counts(data: Data) -> dict[str, Any]:
         report[split] = {
             "photos": len(scenes),
             "pairs": labels.total(),
-            "missing_photos": sum(map(is_missing, scenes)),
+            "missing_photos": sum(scene.missing for scene in scenes),
+            "duplicates": len(data.copies[split]),
             "per_class": {name: labels[n] for n, name in enumerate(data.classes)},
         }
     return report
 
 
-def check(name: str, root: str | None, level: str, seed: int, as_json: bool) -> None:
+def check(name: str, root: str | None = None, level: str = "fine", as_json: bool = False) -> None:
     """Print the counts, and refuse any mistake but a missing photo."""
-    data = read(name, root, level, seed)
+    data = read(name, root, level)
     refuse(find_problems(data, name))
     report = counts(data)
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    rows = [(k, [report[s][k] for s in SPLITS]) for k in ("photos", "missing_photos", "pairs")]
+    keys = "photos", "missing_photos", "duplicates", "pairs"
+    rows = [(key, [report[s][key] for s in SPLITS]) for key in keys]
     rows += [(f"  {c}", [report[s]["per_class"][c] for s in SPLITS]) for c in data.classes]
     width = max(len(label) for label, _ in rows)
     for label, cells in [("", list(SPLITS)), *rows]:
         print(label.ljust(width), *(f"{cell:>7}" for cell in cells))
+    if data.drawn:
+        print("The file has no split column, so this split was drawn.")
+
+
+def has_all_of_pisc(root: Path) -> bool:
+    try:
+        return not any(x.missing for level in PISC_CLASSES for x in read_pisc(root, level).scenes)
+    except UserError:
+        return False
+
+
+def download_pisc(root: Path) -> None:
+    from socrel_kit.archives import get_pisc, is_half_unpacked  # slow to import
+
+    if is_half_unpacked(root) or not has_all_of_pisc(root):
+        try:
+            get_pisc(root)
+        except UserError as error:
+            raise UserError(f"{error}\n{how_to_get('pisc', root)}") from None
+    check("pisc", str(root))
+    print(f"PISC is in {root}. Its images-0* files, if there, may now be deleted.")
+
+
+@cli.command
+def main(argv: list[str] | None) -> None:
+    args = cli.data_flags(argv)
+    if args.action == "check":
+        check(args.data, args.root, args.level, args.json)
+    elif args.action == "label":
+        from socrel_kit.labelling import start_table  # torch is slow, and a check needs none
+
+        start_table(Path(args.photos), Path(args.out), args.min_size)
+    elif args.data:
+        download_pisc(Path(args.root or "data/pisc").expanduser())
+    elif args.root:
+        raise UserError("--root is a dataset's folder. Add --data pisc.")
+    else:
+        from socrel_kit.downloads import download_all
+
+        download_all()
 
 
 if __name__ == "__main__":
-    cli.data()
+    main()

@@ -1,8 +1,9 @@
 """Mistakes that a user can mend. The scripts print them and exit with status 2."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
+from difflib import get_close_matches
 
 
 class UserError(ValueError):
@@ -18,12 +19,14 @@ def refuse(problems: Sequence[str], most: int = 40) -> None:
         raise UserError("\n  ".join([f"{len(problems)} problems:", *problems[:most], *more]))
 
 
-def need_transformers(purpose: str) -> None:
-    if find_spec("transformers") is None:
-        raise UserError(
-            f"{purpose} needs an optional extra. In the project's folder, run:\n"
-            '  pip install ".[detect]"'
-        )
+def note(text: str) -> None:
+    """Something to know that stops nothing. It goes to standard error, so --json stays clean."""
+    print(f"note: {text}", file=sys.stderr, flush=True)
+
+
+def nearest(word: str, options: Iterable[str]) -> str:
+    close = get_close_matches(word.lower(), list(options), n=1, cutoff=0.5)
+    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(options)}."
 
 
 @contextmanager

@@ -1,15 +1,28 @@
-"""Finding a dataset's files, and writing files so that none is ever left half-written."""
+"""Finding files, reading text, and writing files so that none is ever left half-written."""
 
+import csv
+import json
 import os
+import re
 import unicodedata
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import from_bytes
+from platformdirs import user_cache_dir
 
 from socrel_kit.errors import UserError
+
+# Nearly any bytes decode as Windows-1252. This finds what western European text does not hold.
+NOT_WESTERN = re.compile(
+    r"[^\x00-\x7fà-ïñ-öø-üßœ\xa0‘’“”–—…«»¡¿€£°]"  # another letter or sign
+    r"|[a-z][¡¿£‘“][a-z]|(?<![\w ])[’”–—…][a-z]"  # a sign in the wrong place
+    r"|(?!ç[ãõ]|éé|ää|öö|[öü]ß)[ß-ü]{2}"  # accented letters in a row
+)
+MARK = "Drawn by socrel"  # in the metadata of every picture that the project saves
 
 
 def fold(text: str) -> str:
@@ -17,20 +30,38 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def files_below(root: Path, depth: int = 4) -> list[str]:
-    """The files down to this many folders below root, without hidden ones and archive litter."""
+def cache_folder() -> Path:
+    return Path(os.environ.get("SOCREL_CACHE") or user_cache_dir("socrel")).expanduser()
+
+
+def files_below(root: Path, depth: float = 4) -> tuple[list[str], list[str]]:
+    """The files down to this many folders below root, and the paths that were passed over: hidden
+    ones, an archive's litter, and folders that are too deep, unreadable or visited before."""
     found: list[str] = []
-    for folder, folders, names in os.walk(root, followlinks=True):
-        deep = len(Path(folder).relative_to(root).parts) >= depth
-        folders[:] = [] if deep else sorted(f for f in folders if not f.startswith((".", "__")))
-        found += [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
-    return found
+    passed: list[str] = []
+    visited = set()
+    walk = os.walk(root, followlinks=True, onerror=lambda error: passed.append(error.filename))
+    for folder, folders, names in walk:
+        inside = Path(folder).relative_to(root)
+        hidden = inside.name.startswith(".") or inside.name == "__MACOSX"
+        if hidden or len(inside.parts) > depth or os.path.realpath(folder) in visited:
+            passed.append(folder)
+            folders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        folders.sort()
+        for name in sorted(names):
+            (passed if name.startswith(".") else found).append(os.path.join(folder, name))
+    return found, passed
 
 
 def read_text(path: Path) -> str:
     best = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if best is None:
-        raise UserError(f"{path}: not a text file. From a spreadsheet, save it as CSV (UTF-8).")
+    if best is None or (best.encoding == "cp1252" and NOT_WESTERN.search(str(best).lower())):
+        raise UserError(
+            f"{path}: its encoding is not clear, or it is not text. Save it as UTF-8; in a "
+            'spreadsheet, choose "CSV UTF-8".'
+        )
     return str(best)
 
 
@@ -43,3 +74,37 @@ def atomically(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula; an apostrophe stops that."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]], encoding: str = "utf-8") -> None:
+    with atomically(path) as draft, draft.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file).writerows(map(as_text, row) for row in rows)
+
+
+def is_taken(folder: Path) -> bool:
+    return folder.is_file() or any(not file.name.startswith(".") for file in folder.glob("*"))
+
+
+def is_our_drawing(path: Path) -> bool:
+    """The mark is near the start of a PNG, a JPEG or an SVG, and near the end of a PDF."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+        file.seek(max(0, path.stat().st_size - 65536))
+        return MARK.encode() in start + (file.read() if start.startswith(b"%PDF") else b"")
+
+
+def check_may_draw(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".pdf", ".svg"):
+        raise UserError(f"cannot draw to {path}: name a .png, .jpg, .pdf or .svg file.")
+    if path.exists() and not (path.is_file() and is_our_drawing(path)):
+        raise UserError(f"{path} exists, and socrel did not draw it. Draw to another file.")

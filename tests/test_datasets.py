@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import data_prep
-from socrel_kit import cli
+import train
 from socrel_kit.errors import UserError
 
 COUNTS = {
@@ -27,7 +27,7 @@ COUNTS = {
 
 @pytest.mark.parametrize(("folder", "level"), COUNTS)
 def test_counts(real, folder, level, capsys):
-    cli.data(
+    data_prep.main(
         ["check", "--data", folder[:4], "--root", str(real / folder), "--level", level, "--json"]
     )
     report = json.loads(capsys.readouterr().out)
@@ -103,9 +103,9 @@ def pipa(real, tmp_path, monkeypatch):
 def test_pipa_trains_on_the_photos_that_are_there(pipa, model, capsys):
     command = ["--data", "pipa", "--epochs", "1", *flags(model)]
     with pytest.raises(SystemExit):
-        cli.train(command)
+        train.main(command)
     assert "8552 of 8570 photos are missing" in capsys.readouterr().err
-    cli.train([*command, "--skip-missing"])
+    train.main([*command, "--skip-missing"])
     run = pipa.parents[1] / "runs" / f"{model}-pipa"
     test = json.loads((run / "metrics.json").read_text())["test"]
     assert (test["photos"], test["photos_left_out"], len(test["recall"])) == (6, 2446, 16)

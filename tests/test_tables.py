@@ -1,8 +1,8 @@
 """A user's table, however it was saved, and the mistakes that it may hold."""
 
-import random
 import unicodedata
 
+import numpy as np
 import pytest
 from helpers import write_csv
 from hypothesis import given, settings
@@ -11,7 +11,9 @@ from PIL import Image
 
 import data_prep
 from socrel_kit.errors import UserError
-from socrel_kit.tables import COLUMNS, read_table
+from socrel_kit.sheets import COLUMNS
+from socrel_kit.tables import read_table
+from socrel_kit.toy import toy_scene
 
 HEADER = [*COLUMNS, "split"]
 A, B, C = (40, 30, 180, 400), (200.5, 25, 330, 410.25), (-8, 50, 90, 490)
@@ -32,7 +34,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 def with_photos(folder):
     (folder / "sub").mkdir(parents=True)
     for row in ROWS:
-        Image.new("RGB", (640, 480)).save(folder / row[0])
+        toy_scene(row[0]).open()[0].resize((640, 480)).save(folder / row[0])
     return folder
 
 
@@ -84,15 +86,14 @@ def test_a_spreadsheets_file_gives_the_clean_result(
 @seeded
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 4)), min_size=1),
-    st.integers(0, 9),
 )
-def test_a_pair_list_reads_as_the_same_csv_does_and_no_photo_is_in_two_splits(folder, pairs, seed):
+def test_a_pair_list_reads_as_the_same_csv_does_and_no_photo_is_in_two_splits(folder, pairs):
     boxes = [(10 * n, 5, 10 * n + 50, 90) for n in range(5)]
     ends = [(photo, a, (a + step) % 5) for photo, a, step in pairs]
     rows = [[f"my {p}.jpg", *boxes[a], *boxes[b], 3 * (a + b)] for p, a, b in ends]
     (folder / "list.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
-    listed = read_table(folder / "list.txt", seed=seed)
-    table = read_table(write_csv(folder / "list.csv", [COLUMNS, *rows]), seed=seed)
+    listed = read_table(folder / "list.txt")
+    table = read_table(write_csv(folder / "list.csv", [COLUMNS, *rows]))
     assert not listed.problems and listed.classes == table.classes == sorted(table.classes, key=int)
     scenes = [[x for split in data.splits.values() for x in split] for data in (listed, table)]
     assert [(x.name, x.boxes, x.labels) for x in scenes[0]] == [
@@ -111,16 +112,6 @@ def test_a_damaged_table_is_read_or_refused_but_never_crashes(folder, at, junk, 
         assert all(content(folder / "damaged.csv")[1].values())
     except UserError as error:
         assert "damaged.csv" in str(error)
-
-
-def test_the_drawn_split_follows_the_seed_and_not_the_rows(tmp_path):
-    def test_photos(rows, seed):
-        data = read_table(write_csv(tmp_path / "a.csv", [COLUMNS, *rows]), seed=seed)
-        assert [len(scenes) for scenes in data.splits.values()] == [28, 6, 6]
-        return [scene.name for scene in data.splits["test"]]
-
-    rows = [[f"{n}.jpg", *A, *B, "x"] for n in range(40)]
-    assert test_photos(rows, 0) == test_photos(random.sample(rows, 40), 0) != test_photos(rows, 1)
 
 
 def test_photos_may_be_under_root_or_a_folder_deeper(tmp_path):
@@ -145,7 +136,7 @@ def test_all_mistakes_come_in_one_message_by_line(tmp_path):
         "truncated": ["cut.jpg", *A, *B, "x", "train"],
         "a_y1 is 'n/a'": ["fête.jpg", 1, "n/a", 5, 9, *B, "x", "train"],
         "a fraction, or thousands": ["fête.jpg", "1,200", 0, 1300, 9, *B, "x", "train"],
-        "relation is empty": ["fête.jpg", *B, *C, "", "train"],
+        "image is empty": ["", *B, *C, "x", "train"],
         "Use train, val or test": ["fête.jpg", *B, *C, "x", "holdout"],
         "more cells": ["fête.jpg", *B, *C, "x", "y", "train"],
     }
@@ -158,6 +149,106 @@ def test_all_mistakes_come_in_one_message_by_line(tmp_path):
     assert "the test split is empty" in lines[-1]
 
 
+def read_lines(folder, *lines, header=",".join(HEADER), encoding="utf-8"):  # noqa: B008
+    (folder / "typed.csv").write_text("\n".join([header, *lines]) + "\n", encoding)
+    return read_table(folder / "typed.csv")
+
+
+def line(photo="a.jpg", relation="x", rest="train", a="40,30,140,280", b="200,30,300,280"):
+    return f"{photo},{a},{b},{relation},{rest}"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [line(rest='train,"blurry'), line("b.jpg")],
+        [line(rest='train,"blurry'), line("b.jpg"), line("c.jpg", rest='train,"dark"')],
+        [line(rest='train,"blurry'), line('"b.jpg"')],
+        [line(relation='"friends'), line("b.jpg")],
+        [line('"a.jpg'), line("b.jpg")],
+        [line(rest='train,"blurry'), *(line(f"{n}.jpg") for n in range(5000))],
+    ],
+)
+def test_an_open_quote_is_refused_at_its_line(tmp_path, lines):
+    with pytest.raises(UserError, match="line 3: a quotation mark"):
+        read_lines(tmp_path, line("first.jpg"), *lines, header=",".join([*HEADER, "note"]))
+
+
+@pytest.mark.parametrize("note_first", [False, True])
+def test_a_note_may_span_lines(tmp_path, note_first):
+    order = -1 if note_first else 1
+    rows = [[*HEADER, "note"], *([*row, "one,\ntwo"] for row in ROWS)]
+    data = read_table(write_csv(tmp_path / "a.csv", [row[::order] for row in rows]))
+    assert not data.problems and sum(len(x.labels) for x in data.scenes) == len(ROWS)
+
+
+def test_no_row_is_lost_above_a_header_or_misread_below_a_second(tmp_path):
+    with pytest.raises(UserError, match="line 1: a row above the header"):
+        read_table(write_csv(tmp_path / "a.csv", [ROWS[0], HEADER, *ROWS[1:]]))
+    joined = [HEADER, *ROWS[:2], *(row[::-1] for row in [HEADER, *ROWS[2:]])]
+    assert content(write_csv(with_photos(tmp_path) / "a.csv", joined))[1] == CLEAN
+
+
+@pytest.mark.parametrize("name", ["set", "Subset", "partition", "data split", "usage", ""])
+def test_the_split_column_may_have_another_name(folder, name):
+    assert content(write_csv(folder / "named.csv", [[*COLUMNS, name], *ROWS]))[1] == CLEAN
+
+
+def test_a_column_that_may_be_the_split_is_never_ignored(tmp_path):
+    header = ",".join([*COLUMNS, "partition"])
+    assert "Use train, val" in read_lines(tmp_path, line(rest="0"), header=header).problems[0]
+    assert read_lines(tmp_path, line(rest="wedding"), header=header).drawn
+    with pytest.raises(UserError, match="partition and set both"):
+        read_lines(tmp_path, line(rest="train,test"), header=f"{header},set")
+
+
+@seeded
+@given(st.lists(st.tuples(*[st.integers(-2, 2)] * 4), min_size=3, max_size=3))
+def test_a_box_that_slips_is_one_person(folder, slips):
+    others = [f"{200 + 50 * n},30,{240 + 50 * n},280" for n in range(7)]
+    boxes = [np.add((40, 30, 140, 280), slip) for slip in [*slips, *[(0, 0, 0, 0)] * 4]]
+    lines = [line(a=",".join(map(str, box)), b=other) for box, other in zip(boxes, others)]
+    [scene] = read_lines(folder, *lines).scenes
+    assert len(scene.boxes) == 8 and scene.boxes[0] == (40, 30, 140, 280)
+
+
+def test_a_pair_listed_both_ways_with_two_labels(tmp_path):
+    back = line(relation="child", a="200,30,300,280", b="40,30,140,280")
+    [problem] = read_lines(tmp_path, line(relation="parent"), back).problems
+    assert "line 3" in problem and "no direction" in problem
+
+
+@pytest.mark.parametrize("name", ["#N/A", "#REF!", "#NAME?", "#DIV/0!", "#NV", "NaN", "NA", "?"])
+def test_a_missing_value_is_no_class(tmp_path, name):
+    data = read_lines(tmp_path, line(relation="#1 fan"), line("b.jpg", name))
+    assert data.classes == ["#1 fan"] and f"line 3: {name} is a missing" in data.problems[0]
+
+
+def test_spellings_of_a_class(tmp_path):
+    names = ["no_relation", "no relation", "No-Relation", "NoRelation", "3", "3.0", "-3", "_x", "x"]
+    names += ["x.", "ｘ"]
+    data = read_lines(tmp_path, *(line(f"{n}.jpg", name) for n, name in enumerate(names)))
+    assert data.classes == ["-3", "3", "_x", "no relation", "x"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [("cp949", "친구"), ("gbk", "朋友"), ("big5", "家人"), ("shift_jis", "友達"),
+     ("cp1251", "друзья"),
+     ("koi8_r", "семья"), ("cp1253", "φίλοι"), ("cp1255", "חברים"), ("cp1256", "عائلة"),
+     ("cp1250", "małżeństwo"), ("cp1250", "přátelé"), ("cp1254", "arkadaş"), ("cp874", "เพื่อน"),
+     ("mac_roman", "collègues"), ("cp850", "Brüder")],
+)  # fmt: skip
+def test_another_encoding_is_never_garbled(tmp_path, encoding, name):
+    with pytest.raises(UserError, match="UTF-8"):
+        read_lines(tmp_path, line(relation=name), line("b.jpg"), encoding=encoding)
+
+
+@pytest.mark.parametrize("name", ["Brüder", "Großeltern", "compañeros", "relação", "søskende"])
+def test_western_european_text_still_reads(tmp_path, name):
+    assert read_lines(tmp_path, line(relation=name), encoding="cp1252").classes == [name]
+
+
 def test_a_missing_column_is_named(tmp_path):
     with pytest.raises(UserError, match="line 1: no column relation"):
         read_table(write_csv(tmp_path / "a.csv", [[*COLUMNS[:-1], "kind"], ROWS[0][:-1]]))
@@ -165,7 +256,10 @@ def test_a_missing_column_is_named(tmp_path):
 
 @pytest.mark.parametrize("people", [128, 5000])
 def test_the_limit_on_people(folder, people):
-    crowd = [["fête.jpg", *A, n / 10, 0, 600, 99, "x", "train"] for n in range(people - 1)]
+    crowd = [
+        ["fête.jpg", *A, 3 * (n % 70), 3 * (n // 70), 600, 400, "x", "train"]
+        for n in range(people - 1)
+    ]
     path = write_csv(folder / "crowd.csv", [HEADER, *crowd, *ROWS[2:]])
     if people == 128:
         assert len(content(path)[1]["train"][0][1]) == 128
