@@ -1,45 +1,43 @@
-"""A disk cache for what frozen models compute.
+"""A disk cache for what frozen networks compute.
 
-An entry is named by a hash of all that decides it: the weights, the precision, the function, and
-the very tensors that go in (pixels after preprocessing, or token ids). So it cannot be stale.
+An entry is named by a hash of all that decides it: the weights, the precision, the code and the
+libraries' versions, and the very tensors that go in (pixels and boxes, or tokens).
 """
 
-import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from importlib.metadata import version
+from typing import Any
 
 import torch
-from platformdirs import user_cache_dir
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from socrel import Tower
-from socrel_kit.files import atomically
+import socrel
+from socrel_kit.devices import autocast
+from socrel_kit.files import atomically, cache_folder
+from socrel_kit.fingerprints import digest, fingerprint, is_library
 
-VERSION = 1  # raise it when a tower's code changes what it returns
-
-
-def digest(text: str, tensors: Iterable[Tensor]) -> str:
-    sha = hashlib.sha256(text.encode())
-    for x in tensors:
-        sha.update(f"{x.dtype}{x.shape}".encode())
-        sha.update(x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return sha.hexdigest()
+Tensors = tuple[Tensor, ...]
 
 
 class Cache:
+    """A folder of tensors by key, within a budget."""
+
     def __init__(self, gigabytes: float, keep_photos: bool = True) -> None:
         """Without keep_photos only the word lists are stored: nothing that came from a photo."""
-        self.folder = Path(os.environ.get("SOCREL_CACHE") or user_cache_dir("socrel")).expanduser()
-        self.wanted, self.keep_photos = 1e9 * gigabytes, keep_photos
+        self.folder = cache_folder()
+        self.wanted = 1e9 * gigabytes
+        self.keep_photos = keep_photos
         self.allowance = 0.0  # bytes that may be written before the folder is measured again
         self.full = False
-        self.asked = 0  # bytes of photo features asked for so far, for estimates
+        self.tally: Counter[str] = Counter()  # of photos' bytes and work so far, for forecasts
 
     def size(self) -> int:
         total = 0
@@ -57,35 +55,128 @@ class Cache:
     def has_room(self, size: int) -> bool:
         if size > self.allowance and not self.full:
             room = self.budget - self.size()
-            self.allowance, self.full = (
-                max(room / 8, size),
-                room < size,
-            )  # others may be writing too
+            self.allowance = max(room / 8, size)  # not all of it: others may be writing too
+            self.full = room < size
         self.allowance -= size
         return not self.full
 
-    def fetch(self, key: str, compute: Callable[[], tuple[Tensor, ...]], store: bool) -> tuple:
-        path = self.folder / f"{key}.safetensors"
-        with suppress(OSError, SafetensorError):  # absent or damaged: compute it again
-            return tuple(x for _, x in sorted(load(path.read_bytes()).items()))
-        # Rounded even when not stored, so a cold, a warm and a full cache give the same numbers.
-        values = tuple(x.half().contiguous() for x in compute())
+    def load(self, key: str) -> Tensors | None:
+        try:
+            named = load((self.folder / f"{key}.safetensors").read_bytes())
+        except (OSError, SafetensorError):  # absent or damaged: it will be computed again
+            return None
+        return tuple(named[str(n)] for n in range(len(named)))
+
+    def store(self, key: str, values: Tensors) -> None:
         with suppress(OSError):  # a full disk or a deleted folder costs only time
-            if store and self.has_room(sum(x.nbytes + 100 for x in values)):
+            if self.has_room(sum(x.nbytes + 100 for x in values)):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                with atomically(path) as draft:
+                with atomically(self.folder / f"{key}.safetensors") as draft:
                     draft.write_bytes(save({str(n): x.cpu() for n, x in enumerate(values)}))
-        return values
 
-    def remember(self, model: nn.Module, name: str) -> Callable[..., tuple[Tensor, ...]]:
-        """A function that runs one of this frozen model's towers, or recalls its result."""
-        weights = digest(f"{VERSION} {name}", model.state_dict().values())
 
-        def run(tower: Tower, *inputs: Tensor) -> tuple[Tensor, ...]:
-            key = digest(f"{weights} {tower.__name__}", inputs)
-            of_photo = tower.__name__ != "summarise"
-            values = self.fetch(key, lambda: tower(*inputs), self.keep_photos or not of_photo)
-            self.asked += of_photo * sum(x.nbytes for x in values)
-            return values
+def pack(values: Tensors, bits: int) -> Tensors:
+    """Round to 16 bits or, for feature maps, perhaps to 8: then each becomes bytes and their rows'
+    largest sizes. A few values are huge, so bytes count square roots, to keep the small ones."""
+    packed = []
+    for x in values:
+        if bits == 8 and x.ndim == 3:
+            largest = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12)
+            roots = x.sign() * (x.abs() / largest).sqrt()
+            packed += [(127 * roots).round().to(torch.int8).contiguous(), largest.contiguous()]
+        else:
+            packed.append(x.half().contiguous())
+    return tuple(packed)
 
-        return run
+
+def unpack(packed: Tensors, like: Tensor) -> Tensors:
+    values = []
+    parts = (socrel.send(x, like.device) for x in packed)
+    for part in parts:
+        x = part.to(like.dtype)
+        if part.dtype == torch.int8:
+            x = x.abs().mul_(x).mul_(next(parts) / 127**2)
+        values.append(x)
+    return tuple(values)
+
+
+class Recall:
+    """Runs a frozen network in low precision, on whatever the cache does not already hold."""
+
+    def __init__(
+        self,
+        network: socrel.Pretrained,
+        cache: Cache | None,
+        precision: torch.dtype | None,
+        bits: int = 16,
+    ) -> None:
+        self.network = network
+        self.cache = cache
+        self.precision = precision
+        self.bits = bits
+        self.state: tuple[list[tuple[int, int]], str] = ([], "")
+        for layer in network.modules() if precision else []:
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.to(precision)  # once here, or autocast would do it at every call
+
+    def network_key(self) -> str:
+        """Hashing the weights is slow, so it is done again only when one has been written to."""
+        tensors = [*self.network.parameters(), *self.network.buffers()]
+        writes = [(id(x), x._version) for x in tensors]
+        if writes != self.state[0]:
+            libraries = [version(x) for x in ("torch", "torchvision", "timm", "open_clip_torch")]
+            facts = self.network, self.precision, self.bits, self.network.device.type, libraries
+            self.state = writes, digest(repr(facts), tensors)
+        return self.state[1]
+
+    def code_key(self, function: Callable) -> str:
+        """Worked out at every call: a notebook may have changed the code since the last."""
+        parts = [x for x in self.network.modules() if not is_library(type(x).__module__)]
+        owner = getattr(function, "__self__", self.network)
+        return fingerprint([function, pack, *(x.forward for x in parts)], [*parts, owner])
+
+    def compute(self, function: Callable, items: Sequence[Any]) -> list[Tensors]:
+        """A GPU takes the items together. A CPU would gain little by it, and one at a time an
+        answer does not depend, even in its last bit, on what else was in the batch."""
+        device = self.network.device
+        groups = [[item] for item in items] if device.type == "cpu" else [items]
+        with torch.no_grad(), autocast(device, self.precision):
+            answers = [answer for group in groups if group for answer in function(group)]
+        if self.cache is None:
+            return answers
+        # Rounded even when not stored, so a cold, a warm and a full cache give the same numbers.
+        return [pack(answer, self.bits) for answer in answers]
+
+    def __call__(
+        self,
+        function: Callable[[Any], Iterable[Tensors]],
+        items: Sequence,
+        always_keep: bool = False,
+    ) -> list[Tensors]:
+        """function(items), an answer for each item. An item is a tensor, a tuple of tensors, or
+        sentences. The function is a method of the network, or of a model that has it."""
+        cache = self.cache
+        if cache is None or not (cache.keep_photos or always_keep):
+            answers = self.compute(function, items)
+        else:
+            prefix = f"{self.network_key()} {self.code_key(function)}"
+            keys = [key_of(prefix, item) for item in items]
+            known = {key: values for key in keys if (values := cache.load(key))}
+            missing = {key: item for key, item in zip(keys, items) if key not in known}
+            began = time.perf_counter()
+            for key, values in zip(missing, self.compute(function, list(missing.values()))):
+                cache.store(key, values)
+                known[key] = values
+            answers = [known[key] for key in keys]
+            if not always_keep:
+                cache.tally["microseconds"] += round(1e6 * (time.perf_counter() - began))
+                cache.tally["bytes"] += sum(x.nbytes for key in keys for x in known[key])
+                cache.tally["new bytes"] += sum(x.nbytes for key in missing for x in known[key])
+        like = self.network.normalise.mean
+        return [unpack(answer, like) for answer in answers]
+
+
+def key_of(prefix: str, item: Any) -> str:
+    parts = [item] if isinstance(item, Tensor) else item
+    text = [x for x in parts if isinstance(x, str)]
+    return digest(f"{prefix} {text}", [x for x in parts if isinstance(x, Tensor)])

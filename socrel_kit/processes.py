@@ -24,12 +24,10 @@ def count() -> int:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
-    """Join the other processes, if torchrun started any. Each then has its own GPU as "cuda"."""
+    """Join the other processes, if torchrun started any."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield

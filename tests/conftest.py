@@ -28,8 +28,20 @@ def tiny_world(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def whole_word_lists(monkeypatch):
+    monkeypatch.setattr(models, "word_lists", word_lists)
+
+
+@pytest.fixture
+def registry():
+    """Forget the models that a test registers."""
+    before = dict(models.MODELS)
     yield
-    torch.use_deterministic_algorithms(False)  # a Trainer switches it on
+    models.MODELS.clear()
+    models.MODELS.update(before)
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import socrel
 from socrel_kit import models
-from socrel_kit.config import MODELS, configure
-from socrel_kit.tables import COLUMNS
+from socrel_kit.config import configure, preset_config, settings_read
+from socrel_kit.models import MODELS
+from socrel_kit.settings import checked
+from socrel_kit.sheets import COLUMNS
 from socrel_kit.toy import CLASSES, toy_scene
 
 ROOT = Path(__file__).parents[1]
@@ -19,20 +22,23 @@ TINY_CLIP = {
     "vision_cfg": {"image_size": 32, "layers": 4, "width": 24, "patch_size": 8, "head_width": 12},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 8, "heads": 2, "layers": 4},
 }
-SMALL = dict(pretrained=False, amp=False, device="cpu", heads=2, toy_photos=8, batch_size=4)
-SMALL_CNN = SMALL | dict(
-    backbone="test_resnet", train_sizes=(64, 96), test_size=96, stride=8, channels=8, dim=16,
-    roi_size=2, map_size=8,
+SMALL = dict(
+    pretrained=False, amp=False, device="cpu", heads=2, toy_photos=8, batch_size=4, epochs=1,
+    backbone="test_resnet", train_sizes=(64, 96), stride=8, channels=8, dim=16, roi_size=2,
+    map_size=8, clip="tiny", side_dim=12, side_heads=2,
 )  # fmt: skip
-SMALL_CLIP = SMALL | dict(clip="tiny", side_dim=12, side_heads=2)
 
 
-def small(model="trgat"):
-    return SMALL_CLIP if "family" in MODELS[model] else SMALL_CNN
+def small(model="trgat", **settings):
+    """These settings, and those of a tiny model that this one then reads."""
+    config = preset_config(model, "toy", "laptop")
+    read = settings_read(config.changed(**checked(settings, MODELS[model].kinds)))
+    sizes = {"test_size": 96} if "train_sizes" in read else {}
+    return {key: value for key, value in SMALL.items() if key in read} | sizes | settings
 
 
 def tiny_config(model="trgat", **settings):
-    return configure(model, **small(model) | {"epochs": 1} | settings)
+    return configure(model, **small(model, **settings))
 
 
 def tiny_model(model="trgat", cache=None, **settings):
@@ -45,8 +51,15 @@ def tiny_model(model="trgat", cache=None, **settings):
 
 def flags(model="trgat", **settings):
     """The command line of a tiny model."""
-    values = small(model) | settings
-    return ["--model", model, "--set", *(f"{k}={v}" for k, v in values.items())]
+    return ["--model", model, "--set", *(f"{k}={v}" for k, v in small(model, **settings).items())]
+
+
+def refused(capsys, main, *args):
+    """What a command says when it ends with exit status 2."""
+    with pytest.raises(SystemExit) as caught:
+        main([str(x) for x in args])
+    assert caught.value.code == 2
+    return capsys.readouterr().err
 
 
 def random_batch(*sizes):

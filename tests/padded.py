@@ -43,10 +43,16 @@ def graph_layers(reasoner, nodes, edges, graph):
     return pair_logits(reasoner.classifier(edges), graph), nodes
 
 
+def feature_maps(model, images):
+    """One pass over the batch, padded to its largest photo, with every activation kept."""
+    height, width = (max(x.shape[axis] for x in images) for axis in (1, 2))
+    padded = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
+    levels = socrel.CNN.see(model.backbone.cnn, torch.stack(padded))
+    return model.backbone.fpn({str(n): level for n, level in enumerate(levels)})["0"].float()
+
+
 def trgat(model, batch):
-    height, width = (max(x.shape[axis] for x in batch.images) for axis in (1, 2))
-    images = [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in batch.images]
-    maps, boxes = torch.stack(model.backbone(images)), pad_sequence(batch.boxes, batch_first=True)
+    maps, boxes = feature_maps(model, batch.images), pad_sequence(batch.boxes, batch_first=True)
     a, b = grid(boxes)
     unions = torch.cat([torch.minimum(a, b)[..., :2], torch.maximum(a, b)[..., 2:]], -1)
 
@@ -69,7 +75,9 @@ def consor(model, batch):
     with torch.no_grad():
         pixels = torch.cat([clip.pixels(image) for image in batch.images])
         layers, summaries = clip.see(pixels)
-        words = [socrel.fit_words(model.prompts.choose(v), model.prompts.fits) for v in summaries]
+        words = [
+            socrel.fit_words(model.prompts.choose(v), model.prompts.fits) for v in summaries.cpu()
+        ]
         texts = [" ".join(prompt) for some in words for prompt in model.prompts.write(some)]
         ids, text = open_clip.tokenize(texts).to(pixels.device), clip.model  # (B * C, 77)
         x = text.token_embedding(ids) + text.positional_embedding
@@ -84,5 +92,5 @@ def consor(model, batch):
     pairs, decoder = cir.join(torch.cat(grid(people), -1)).flatten(1, 2), cir.contextual[0]
     pairs = pairs + decoder.attention(decoder.norm(pairs), patches, patches, need_weights=False)[0]
     pairs = cir.fusion(pairs + decoder.mlp(pairs), summaries[:, None])
-    logits = clip.scale * F.normalize(pairs, dim=-1) @ F.normalize(prompts, dim=-1).mT
+    logits = model.scale() * F.normalize(pairs, dim=-1) @ F.normalize(prompts, dim=-1).mT
     return socrel.Output(pair_logits(logits.unflatten(1, graph.is_edge.shape[1:]), graph))

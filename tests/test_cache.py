@@ -1,17 +1,32 @@
 """The disk cache: never stale, never in the way, and within its budget."""
 
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import random_batch, tiny_config, tiny_model
+from helpers import (
+    flags,
+    random_batch,
+    read_csv,
+    script,
+    tiny_config,
+    tiny_model,
+    toy_table,
+    write_csv,
+)
 
+import socrel
 import train
-from socrel_kit import models
-from socrel_kit.cache import Cache
-from socrel_kit.toy import CLASSES, toy_world
+from socrel_kit import models, probe
+from socrel_kit.cache import Cache, pack, unpack
+from socrel_kit.compare import compare
+from socrel_kit.fingerprints import fingerprint
+from socrel_kit.probe import Socrel
+from socrel_kit.toy import CLASSES
 
 
 @pytest.fixture(autouse=True)
@@ -23,14 +38,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["consor", "trgat", "socrel"])
 def test_cold_warm_full_and_no_cache_agree(name):
     batch = random_batch(3, 2)
-    full, cold = (tiny_model(name, Cache(size))(batch).logits for size in (0, 1))
-    model = tiny_model(name, Cache(1))
+    full, cold = (copy_of(tiny_model, name, Cache(size))(batch).logits for size in (0, 1))
+    model = copy_of(tiny_model, name, Cache(1))
     for layer in model.modules():  # warm, no frozen layer may run
         frozen = [not p.requires_grad for p in layer.parameters()]
         if frozen and all(frozen):
             layer.register_forward_hook(lambda *_: pytest.fail("computed again"))
     assert torch.equal(cold, model(batch).logits) and torch.equal(cold, full)
-    torch.testing.assert_close(cold, tiny_model(name)(batch).logits, rtol=0, atol=0.02)
+    torch.testing.assert_close(cold, copy_of(tiny_model, name)(batch).logits, rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("change", ["pixel", "weights", "preprocessing", "prompt"])
@@ -68,7 +83,10 @@ def test_two_runs_at_once_agree_and_share_the_budget(folder):
     def run(first):
         cache = Cache(2e-4)  # 200 kB: about half of what is asked for
         keys = [(first + n) % 200 for n in range(200)]
-        return {n: cache.fetch(str(n), lambda n=n: (torch.full([1000], n),), True)[0] for n in keys}
+        for n in keys:
+            if cache.load(str(n)) is None:
+                cache.store(str(n), (torch.full([1000], n).half(),))
+        return {n: found[0] for n in keys if (found := cache.load(str(n)))}
 
     with ThreadPoolExecutor(2) as pool:
         for values in pool.map(run, [0, 40]):
@@ -77,12 +95,85 @@ def test_two_runs_at_once_agree_and_share_the_budget(folder):
     assert not list(folder.glob(".*"))
 
 
-def test_the_stated_size_is_near_the_real_one():
-    trainer = train.Trainer(tiny_config("consor"), toy_world(8))
-    assert "GB, cached in" in trainer.cache_plan()
-    estimate = trainer.cache.asked * 88
-    trainer.run_epoch()
-    assert 0.5 * estimate < trainer.cache.size() < 1.2 * estimate
+@pytest.mark.parametrize("name", ["consor-visual", "trgat", "socrel"])
+def test_the_stated_size_is_near_the_real_one(name, tmp_path, capsys):
+    config = tiny_config(name, toy_photos=40, **{"epochs": 4} if name == "trgat" else {})
+    train.fit(config, tmp_path / "run", verbose=True)
+    stated = re.search(r"for the run, and ([\d.]+) MB", " ".join(capsys.readouterr().out.split()))
+    assert float(stated[1]) == pytest.approx(Cache(1).size() / 1e6, rel=0.33, abs=0.15)
+
+
+def test_eight_bits_halve_the_cache_and_keep_small_values_beside_a_huge_one():
+    layers, summary = torch.randn(5, 49, 768), torch.randn(512)
+    layers[:, :, 7] = 60
+    packed = {bits: pack((layers, summary), bits) for bits in (8, 16)}
+    assert sum(x.nbytes for x in packed[8]) < 0.51 * sum(x.nbytes for x in packed[16])
+    rounded, small = unpack(packed[8], layers)
+    assert (rounded - layers).std() < 0.04 and torch.equal(small, summary.half().float())
+
+
+def halved(function):
+    return lambda *args, **options: function(*args, **options) / 2
+
+
+EDITS = {  # as they would be made in a notebook cell
+    "a method": ("socrel", Socrel, "pool", lambda old: lambda *args: old(*args)[::-1]),
+    "a helper": ("socrel", probe, "area_weights", halved),
+    "another module's": ("socrel", socrel, "standardise", lambda _: torch.tanh),
+    "inside CLIP": ("consor", socrel, "five_layers", halved),
+    "the text": ("consor", socrel, "tree_mask", lambda _: lambda _, n: torch.eye(n).bool()),
+    "the CNN": ("trgat", socrel.Normalise, "forward", halved),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_the_code_never_brings_old_features_back(edit, monkeypatch):
+    name, owner, attribute, change = EDITS[edit]
+    batch = random_batch(3, 2)
+    cached, uncached = (copy_of(tiny_model, name, Cache(size, size > 0)) for size in (1, 0))
+    before = cached(batch).logits
+    monkeypatch.setattr(owner, attribute, change(getattr(owner, attribute)))
+    for model in cached, uncached:
+        vars(getattr(model, "prompts", model)).pop("embeddings", None)
+    assert torch.equal(cached(batch).logits, uncached(batch).logits)
+    assert not torch.equal(cached(batch).logits, before)
+
+
+def copy_of(make, *args, **options):
+    torch.manual_seed(0)
+    return make(*args, **options)
+
+
+def test_a_constant_or_a_setting_that_the_code_reads_is_part_of_the_key():
+    def key(source, **settings):
+        scope = {"__name__": "__main__"}
+        exec(source, scope)
+        return fingerprint([scope["f"]], [SimpleNamespace(settings=tiny_config(**settings))])
+
+    source = "K = 2\ndef f(self, x):\n    return K * x * self.settings.dim"
+    assert key(source) == key(f"# A comment.\n\n{source}  # Another.", seed=5)
+    others = key(source.replace("2", "3")), key(source.replace("* x", "+ x")), key(source, dim=8)
+    assert len({key(source), *others}) == 4
+
+
+def test_another_process_finds_the_same_entries(folder, tmp_path):
+    args = ["--data", toy_table(tmp_path / "data"), *flags()]
+    for seed in "12":
+        before = set(folder.glob("*"))
+        done = script("train.py", *args, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": seed})
+        assert done.returncode == 0, done.stderr
+    assert before and set(folder.glob("*")) == before
+    assert len(compare(tmp_path / "runs")) == 1  # and takes the code for the same
+
+
+def test_with_no_budget_nothing_is_written(folder, tmp_path):
+    table = toy_table(tmp_path / "data")
+    unsplit = write_csv(table.with_name("b.csv"), [row[:-1] for row in read_csv(table)])
+    train.fit(tiny_config("consor", data=str(table)), tmp_path / "run")
+    shutil.rmtree(folder)
+    train.main(["--eval", str(tmp_path / "run"), "--data", str(unsplit), "--set", "cache_gb=0"])
+    train.fit(tiny_config("consor", data=str(unsplit), cache_gb=0), tmp_path / "other")
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("name", ["clip-finetune", "consor"])

@@ -8,11 +8,13 @@ from helpers import random_batch, tiny_config, tiny_model
 
 import socrel
 import train
+from socrel_kit import devices
 from socrel_kit.batches import make_batch
-from socrel_kit.config import MODELS, configure
+from socrel_kit.config import configure
+from socrel_kit.models import MODELS
 from socrel_kit.toy import toy_scene, toy_world
 
-every_model = pytest.mark.parametrize("name", MODELS)
+every_model = pytest.mark.parametrize("name", list(MODELS))
 
 
 def close(a, b):
@@ -30,7 +32,7 @@ def test_reordering_people_reorders_the_predictions(name):
 
 @every_model
 def test_a_photo_does_not_depend_on_its_batch(name):
-    model, batch = tiny_model(name, dropout=0).train(), random_batch(2, 7, 1, 3, 4)
+    model, batch = tiny_model(name).train(), random_batch(2, 7, 1, 3, 4)
     alone = [
         model(socrel.Batch([x], [boxes])).logits for x, boxes in zip(batch.images, batch.boxes)
     ]
@@ -51,9 +53,49 @@ def test_any_number_of_people_gives_finite_gradients(name, people):
     model, pairs = tiny_model(name).train(), people * (people - 1)
     out = model(random_batch(people, people))
     assert out.logits.shape == (pairs, 5)
-    model.loss(out, torch.zeros(pairs, dtype=torch.long)).backward()
+    loss = model.loss(out, torch.zeros(pairs, dtype=torch.long))
+    loss.backward()
+    assert loss.isfinite()
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     assert gradients and all(g.isfinite().all() for g in gradients)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "clip-zeroshot"])
+def test_a_batch_with_no_labelled_pair_teaches_nothing(name):
+    model = tiny_model(name).train()
+    out = model(random_batch(3, 3))
+    out.logits.retain_grad()
+    loss = model.loss(out, torch.full([6], -1))
+    loss.backward()
+    assert loss.isfinite() and not out.logits.grad.any()
+
+
+def test_a_gentle_start_passes_features_on_and_still_learns_everywhere():
+    layer = tiny_model(gentle_start=True).reasoner.layers[1]
+    nodes, edges = torch.rand(3, 16), torch.rand(6, 16)
+    for before, after in zip((nodes, edges), layer(nodes, edges, socrel.Graph([3]))):
+        assert (after - before).norm() < 0.4 * before.norm()
+    for name in "trgat", "consor":
+        trainer = train.Trainer(tiny_config(name, gentle_start=True), toy_world(12))
+        trainer.train_epoch(0)
+        assert [n for n, p in trainer.learning.items() if p.ndim > 1 and not p.grad.any()] == []
+
+
+def test_the_photos_level_reaches_every_cell_and_a_cells_size_does_not_count():
+    backbone = tiny_model(photo_level=True, standardise_levels=True, stride=32).backbone
+    level = torch.randn(backbone.cnn.widths[0], 5, 5)
+    before = backbone.pyramid([level])
+    close(backbone.pyramid([7 * level]) / 100, before / 100)
+    level[:, 0, 0] = 9 * torch.randn(len(level))
+    assert not torch.allclose(backbone.pyramid([level])[:, 4, 4], before[:, 4, 4], atol=0.01)
+
+
+def test_balance_weighs_classes_by_a_power_of_their_rarity():
+    data = toy_world(20)
+    labels = torch.tensor([c for scene in data.splits["train"] for c in scene.labels.values()])
+    weights = train.Trainer(tiny_config(balance=0.5), data).class_weights
+    close(weights / weights[0], (labels.bincount()[0] / labels.bincount()).sqrt())
+    close(weights[labels].mean(), torch.ones(()))
 
 
 def test_the_paper_preset_takes_a_step_and_evaluates():
@@ -78,13 +120,21 @@ def test_mixed_precision_is_close_to_float32(name, device, monkeypatch):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    data, losses = toy_world(4), []
+    found = []
     for amp in (False, True):
-        config = tiny_config(name, amp=amp, device=device, dropout=0, word_lists=[])
-        batch, labels = make_batch(data.splits["train"], config, seed="0")
-        trainer = train.Trainer(config, data)
-        losses.append(trainer.backward(batch.apply(lambda x: x.to(device)), labels.to(device)))
-    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+        no_words = {"word_lists": []} if name == "consor" else {}  # rounding might pick others
+        config = tiny_config(name, amp=amp, device=device, **no_words)
+        batch, labels = make_batch(toy_world(4).splits["train"], config, seed="0")
+        trainer = train.Trainer(config, toy_world(4))
+        if name == "socrel":  # at its start of zero, any features would give the same loss
+            torch.manual_seed(0)
+            trainer.model.probe.weight.data.copy_(torch.randn(trainer.model.probe.weight.shape))
+        with devices.autocast(trainer.device, trainer.precision):
+            logits = trainer.model(batch.to(device)).logits.float()
+        found.append((logits, trainer.backward(batch.to(device), labels.to(device))))
+    (exact, exact_loss), (rounded, rounded_loss) = found
+    assert 0 < (rounded - exact).std(0).mean() < 0.15 * exact.std(0).mean()
+    assert rounded_loss == pytest.approx(exact_loss, rel=0.05)
 
 
 def test_the_graph_layers_never_ask_the_device_for_a_value():

@@ -9,6 +9,7 @@ from helpers import assert_same, random_batch, tiny_model
 from torchvision.ops import roi_align, sigmoid_focal_loss
 
 import socrel
+from socrel_kit import rivals
 
 SIZES = [3, 1, 5, 2]
 
@@ -89,14 +90,14 @@ def test_layers_stack_and_both_directions_are_averaged(graph):
 
 def test_gat(graph):
     nodes, edges, graph = graph
-    layer = socrel.GATLayer(socrel.Settings(dim=12, heads=3)).double()
+    layer = rivals.GATLayer(socrel.Settings(dim=12, heads=3)).double()
     literal = stack(loops.gat_layer(layer, x) for x, _ in by_photo(nodes, edges))
     assert_same(layer(nodes, edges, graph)[0], literal, [nodes, *layer.parameters()])
 
 
 def test_gr2n(graph):
     nodes, edges, graph = graph
-    layer = socrel.GR2NLayer(12, 3).double()
+    layer = rivals.GR2NLayer(12, 3).double()
     literal = stack(loops.gr2n(layer, x) for x, _ in by_photo(nodes, edges))
     assert_same(layer(nodes, graph)[1], literal, [nodes, *layer.parameters()])
 

@@ -19,13 +19,13 @@ def gradients_and_logits():
     found = []
     for model, settings in [
         ("trgat", {}),
-        ("socrel", {}),
+        ("socrel", {"solve": False, "ridge": 1.5}),
         ("trgat", {"contrast": 0}),
         ("consor", {"word_lists": []}),
     ]:
         data = toy_world(4)
         del data.splits["train"][1].labels[0, 1]
-        config = tiny_config(model, batch_size=3, dropout=0, cache_gb=0, **settings)
+        config = tiny_config(model, batch_size=3, cache_gb=0, **settings)
         trainer = train.Trainer(config, data)
 
         def record(*_, learning=trainer.learning):

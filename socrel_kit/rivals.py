@@ -1,0 +1,135 @@
+"""What TRGAT's paper compares itself with: other ways to reason, on the same features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import socrel
+from socrel import Batch, Graph, Output, Settings, transform
+
+
+class GATLayer(nn.Module):
+    """Plain graph attention (Veličković et al., 2018): people listen to people, never to edges."""
+
+    def __init__(self, s: Settings) -> None:
+        super().__init__()
+        self.W = transform(s.dim, s.dim)
+        self.a = nn.Linear(2 * s.dim, s.heads)
+
+    def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> tuple[Tensor, Tensor, dict]:
+        h = self.W(nodes)  # (P, D)
+        scores = self.a(torch.cat([h[graph.source], h[graph.target]], dim=1))  # (E, H)
+        alpha = socrel.softmax_over_senders(scores, graph)
+        heard = socrel.sum_over_senders(socrel.weigh(alpha, h[graph.source]), graph)
+        return F.leaky_relu(h + heard), edges, {"alpha": alpha}  # h, or everyone would end alike
+
+
+class GATReasoner(nn.Module):
+    """GAT's layers, and then one that builds each pair from its two people."""
+
+    def __init__(self, s: Settings, classes: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(GATLayer(s) for _ in range(s.layers))
+        self.fuse = transform(2 * s.dim, s.dim)
+        self.dropout = nn.Dropout(s.dropout)
+        self.classifier = nn.Linear(s.dim, classes)
+
+    def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> Output:
+        attention = {}
+        for number, layer in enumerate(self.layers):
+            nodes, _, weights = layer(nodes, edges, graph)
+            attention[f"alpha{number}"] = weights["alpha"]
+        ends = torch.cat([nodes[graph.source], nodes[graph.target]], dim=1)  # (E, 2D)
+        pairs = graph.both_ways(F.leaky_relu(self.fuse(ends)))  # (Q, D)
+        return Output(self.classifier(self.dropout(pairs)), nodes, attention)
+
+
+class PairwiseReasoner(nn.Module):
+    """No messages at all: each pair is judged by its two people and the box around them."""
+
+    def __init__(self, s: Settings, classes: int) -> None:
+        super().__init__()
+        self.fuse = transform(3 * s.dim, s.dim)
+        self.dropout = nn.Dropout(s.dropout)
+        self.classifier = nn.Linear(s.dim, classes)
+
+    def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> Output:
+        parts = torch.cat([nodes[graph.source], nodes[graph.target], edges], dim=1)  # (E, 3D)
+        pairs = graph.both_ways(F.leaky_relu(self.fuse(parts)))  # (Q, D)
+        return Output(self.classifier(self.dropout(pairs)), nodes)
+
+
+class GR2NLayer(nn.Module):
+    """GR2N (Li et al., 2020): a soft graph for each class, and a GRU over their messages."""
+
+    def __init__(self, dim: int, classes: int) -> None:
+        super().__init__()
+        self.W = nn.Linear(dim, classes * dim, bias=False)
+        self.a = nn.Conv1d(classes, classes, 2 * dim, groups=classes, bias=False)  # a_c · x_c
+        self.gru = nn.GRUCell(dim, dim)
+
+    def ends(self, nodes: Tensor, graph: Graph) -> Tensor:
+        m = self.W(nodes).unflatten(1, (-1, nodes.shape[1]))  # (P, C, D): m_i = W_c h_i
+        return torch.cat([m[graph.target], m[graph.source]], dim=2)  # (E, C, 2D): m_i ‖ m_j
+
+    def forward(self, nodes: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
+        ends = self.ends(nodes, graph)
+        _, senders = ends.chunk(2, dim=2)  # (E, C, D)
+        messages = (self.a(ends).sigmoid() * senders).sum(1)  # (E, D): Σ_c s_ij m_j
+        nodes = self.gru(socrel.sum_over_senders(messages, graph), nodes)
+        return nodes, self.a(self.ends(nodes, graph))[:, :, 0]
+
+
+class GR2NReasoner(nn.Module):
+    """One update, after which the strength of each class's edge is that class's logit."""
+
+    def __init__(self, s: Settings, classes: int) -> None:
+        super().__init__()
+        self.gr2n = GR2NLayer(s.dim, classes)
+
+    def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> Output:
+        nodes, scores = self.gr2n(nodes, graph)
+        return Output(graph.both_ways(scores), nodes)
+
+
+REASONERS = {
+    "trgat": socrel.Reasoner,
+    "gat": GATReasoner,
+    "pairwise": PairwiseReasoner,
+    "gr2n": GR2NReasoner,
+}
+UNREAD = {  # of TRGAT's settings
+    "trgat": set(),
+    "gat": {"triangles", "box_gaps"},
+    "pairwise": {"triangles", "layers", "heads"},
+    "gr2n": {"triangles", "layers", "heads", "box_gaps"},
+}
+
+
+class TRGATOrRival(socrel.TRGAT):
+    """TRGAT, with the reasoning that the setting `reasoning` names."""
+
+    def __init__(self, s: Any, classes: Sequence[str], zoo: socrel.Zoo) -> None:
+        super().__init__(s, classes, zoo)
+        self.has_edges = s.reasoning in ("trgat", "pairwise")
+        if not self.has_edges:
+            del self.edge_encoder
+            if s.box_gaps:
+                del self.gap_encoder
+
+    def make_reasoner(self, s: Any, classes: int) -> nn.Module:
+        return REASONERS[s.reasoning](s, classes)
+
+    def to_edges(self, maps: list[Tensor], batch: Batch) -> Tensor:
+        return super().to_edges(maps, batch) if self.has_edges else torch.empty(0)
+
+    @classmethod
+    def reads(cls, s: Any) -> set[str]:
+        return (super().reads(s) | {"reasoning"}) - UNREAD[s.reasoning]
+
+    @classmethod
+    def refit_layer(cls, s: Any) -> str | None:
+        return "reasoner.gr2n.a" if s.reasoning == "gr2n" else super().refit_layer(s)
