@@ -4,19 +4,18 @@ python train.py --model trgat --data pipa
 python train.py --eval runs/trgat-pipa
 """
 
-if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    from socrel_kit import cli
+from socrel_kit import cli
 
-    raise SystemExit(cli.train())
+cli.start(__name__, "socrel-train", cli.train_flags)
 
-import json
 import math
 import os
 import random
 import textwrap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,50 +28,64 @@ from tqdm import tqdm
 
 import data_prep
 import socrel
-from socrel_kit import drawing, metrics, models, processes, runs
-from socrel_kit.batches import batches
+from socrel_kit import compare, devices, metrics, models, processes, runs, scoreboard, seen
+from socrel_kit.batches import Loader, in_groups
 from socrel_kit.cache import Cache
-from socrel_kit.config import (
-    MACHINE,
-    Config,
-    checked,
-    configure,
-    describe,
-    pick_device,
-    uses_bfloat16,
-)
-from socrel_kit.detector import Detector, add_objects
+from socrel_kit.config import configure, describe
+from socrel_kit.copies import identify
+from socrel_kit.detector import Detector
 from socrel_kit.errors import UserError, refuse
-from socrel_kit.files import fold
-from socrel_kit.scenes import Data, Scene
+from socrel_kit.files import check_may_draw, write_json
+from socrel_kit.fingerprints import classes_of, fingerprint
+from socrel_kit.forecast import Work, forecast, rehearse
+from socrel_kit.intervals import intervals
+from socrel_kit.registry import load_plugins
+from socrel_kit.scenes import SPLITS, Data, Scene
+from socrel_kit.settings import MACHINE, Config, checked
+from socrel_kit.tables import renumber
+from socrel_kit.upgrade import rules_of
 
 # --------------------------------------------------------------------------------------------------
 # Evaluation
 # --------------------------------------------------------------------------------------------------
 
 
-def in_groups(scenes: Sequence[Scene], size: int) -> list[Sequence[Scene]]:
-    return [scenes[n : n + size] for n in range(0, len(scenes), size)]
-
-
 @torch.no_grad()
 def logits_of(
-    model: socrel.Model, scenes: Sequence[Scene], config: Config, progress: bool = False
+    model: socrel.Model,
+    scenes: Sequence[Scene],
+    config: Config,
+    progress: bool = False,
+    loader: Loader | None = None,
 ) -> Tensor:
     """(labelled pairs, C), photo by photo. Several processes each take a share of the photos."""
     model.eval()
-    largest = max(len(scene.boxes) for scene in scenes)
-    groups = in_groups(scenes, max(1, min(8, 4096 // largest**2)))  # a crowd goes alone
-    mine = groups[processes.rank() :: processes.count()]
-    loader = batches(mine, config, model.temperature.device)
-    bar = tqdm(loader, "evaluating", len(mine), leave=False, disable=not progress)
+    loader = loader or Loader(config, model.temperature.device)
+    groups = in_groups(scenes, config.batch_size)
+    me, many = processes.rank(), processes.count()
+    mine = groups[me::many]
+    bar = tqdm(loader(mine), "evaluating", len(mine), leave=False, disable=not progress)
     shares = processes.from_all([model(batch).logits[labels >= 0].cpu() for batch, labels in bar])
-    return torch.cat([shares[n % len(shares)][n // len(shares)] for n in range(len(groups))])
+    logits = torch.cat([shares[n % many][n // many] for n in range(len(groups))])
+    stop_unless(bool(logits.isfinite().all()))
+    return logits
 
 
-def calibrate(logits: Tensor, labels: Tensor) -> Tensor:
-    """The temperature at which softmax(logits / temperature) fits the labels best."""
-    grid = torch.logspace(-2, 2, 401)
+def stop_unless(finite: bool) -> None:
+    if not finite:
+        raise UserError(
+            "the loss or the model's output is not finite, so the run stopped. It keeps its last "
+            "whole epoch.\nStart another with a lower rate: --set lr=..."
+        )
+
+
+def calibrate(logits: Tensor, labels: Tensor, photos: int | None = None) -> Tensor:
+    """The temperature at which softmax(logits / temperature) fits the labels best.
+
+    A few photos can be fitted by any temperature, so each buys only 3% of distance from 1.
+    """
+    reach = min(math.log(100), 0.03 * (photos or len(labels)))
+    grid = torch.linspace(-reach, reach, 401).exp()
     doubt = 1 / (len(labels) + 2)  # or a perfect validation score would ask for certainty
     losses = [F.cross_entropy(logits / t, labels, label_smoothing=doubt) for t in grid]
     return grid[torch.stack(losses).argmin()]
@@ -84,25 +97,16 @@ def evaluate(
     split: str,
     config: Config,
     progress: bool = False,
-    fit_temperature: bool = False,
+    loader: Loader | None = None,
 ) -> tuple[dict[str, Any], np.ndarray]:
     """A split's scores, and the probabilities (labelled pairs, C) behind them."""
     scenes = data.splits[split]
-    logits = logits_of(model, scenes, config, progress)
-    stop_unless_finite(logits)
-    if fit_temperature:
-        model.temperature.copy_(calibrate(logits, torch.from_numpy(metrics.labels_of(scenes))))
-    probabilities = model.probabilities(logits).numpy()
+    probabilities = model.probabilities(logits_of(model, scenes, config, progress, loader)).numpy()
     scores = metrics.score(probabilities, scenes, data.classes)
-    return scores | {"photos_left_out": data.left_out.get(split, 0)}, probabilities
-
-
-def stop_unless_finite(x: Tensor) -> None:
-    if not x.isfinite().all():
-        raise UserError(
-            "the loss or the model's output is not finite, so the run stopped. It keeps its last "
-            "whole epoch.\nStart another with a lower rate: --set lr=..."
-        )
+    scores["interval"] = intervals(scores, probabilities, scenes)
+    scores["photos_left_out"] = data.left_out.get(split, 0)
+    scores["duplicates"] = len(data.copies.get(split, []))
+    return scores, probabilities
 
 
 # --------------------------------------------------------------------------------------------------
@@ -111,7 +115,7 @@ def stop_unless_finite(x: Tensor) -> None:
 
 
 def learning_rate(config: Config, done: float, step: float) -> float:
-    """A linear rise, then a cosine fall. done and step are shares of the whole training."""
+    """A linear rise, then a cosine fall. done and step are shares of the whole phase."""
     rise = min(1, (done + step) / config.warmup) if config.warmup else 1
     return config.lr * rise * (1 + math.cos(math.pi * done)) / 2
 
@@ -120,160 +124,242 @@ class Trainer:
     """A model, its optimiser and its best weights so far. run_epoch() moves it one epoch on."""
 
     def __init__(self, config: Config, data: Data, progress: bool = False) -> None:
-        self.config, self.data, self.progress = config, data, progress
-        repeats = config.family != "trgat" or config.views > 0  # ever new views never come back
-        self.device, self.cache = (
-            pick_device(config.device),
-            Cache(config.cache_gb, keep_photos=repeats),
-        )
-        if self.device.type == "cpu":  # or the gradient of x[index] adds up in a random order
-            torch.use_deterministic_algorithms(True)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        self.config = config
+        self.data = data
+        self.progress = progress
+        self.device = devices.pick_device(config.device)
+        devices.check_trains_rightly(self.device)
+        self.precision = devices.low_precision(config.amp, self.device)
+        self.loader = Loader(config, self.device)
+        ever_new_views = self.loader.views > 0 and config.views == 0  # they would never come back
+        self.cache = Cache(config.cache_gb, keep_photos=not ever_new_views)
         self.model = models.build(config, data.classes, self.device, self.cache)
         self.parameters = models.trainable(self.model)
+        self.takes_steps = self.model.takes_steps(config) and self.parameters > 0
+
+        self.phases = ["train"]  # of each epoch; a model that takes no steps has just the one
+        if self.takes_steps:
+            self.phases = ["train"] * config.epochs
+            if self.model.refit_layer(config):
+                self.phases += ["refit"] * config.refit_epochs
         self.history: list[dict[str, Any]] = []
         self.best: dict[str, Tensor] = {}
-        self.class_weights: Tensor | None = None
-        self.begin_phase()
+        self.class_weights = self.weigh_classes(config.balance) if config.balance else None
+        self.begin_phase("train")
 
-    def begin_phase(self) -> None:
+    def weigh_classes(self, power: float) -> Tensor:
+        """(C,): each class's rarity to this power, with a mean of 1 over the training pairs."""
+        labels = torch.from_numpy(metrics.labels_of(self.data.splits["train"]))
+        weights = socrel.inverse_frequency(labels, len(self.data.classes)) ** power
+        return (weights / weights[labels].mean()).to(self.device)
+
+    def begin_phase(self, phase: str) -> None:
         """A fresh optimiser and average, for the parameters that train now."""
-        c, self.net = self.config, self.model
+        c = self.config
+        self.phase = phase
+        self.net: nn.Module = self.model
         self.learning = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self.average = {n: p.detach().clone() for n, p in self.learning.items() if c.average}
+        self.average = {}
+        if c.average and self.takes_steps:
+            self.average = {name: p.detach().clone() for name, p in self.learning.items()}
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.learning.values() if p.ndim > 1]},
             {"params": [p for p in self.learning.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]  # biases, norms and gates do not decay
         options: dict[str, Any] = dict(lr=c.lr, weight_decay=c.weight_decay, fused=True)
-        self.optimizer = (
-            torch.optim.SGD(groups, momentum=0.9, **options)
-            if c.optimizer == "sgd"
-            else torch.optim.AdamW(groups, **options)
-        )
-        if processes.count() > 1 and self.learning:  # without NCL, the last f_N has no gradient
-            self.net = DistributedDataParallel(self.model, find_unused_parameters=True)  # type: ignore[assignment]
+        if c.optimizer == "sgd":
+            self.optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, momentum=0.9, **options)
+        else:
+            self.optimizer = torch.optim.AdamW(groups, **options)
+        # Small gradients vanish in float16, unless the loss is scaled up first.
+        self.scaler = torch.GradScaler(self.device.type, enabled=self.precision == torch.float16)
+        if processes.count() > 1 and self.takes_steps:  # without NCL, the last f_N has no gradient
+            self.net = DistributedDataParallel(self.model, find_unused_parameters=True)
 
     def begin_refit(self) -> None:
         """TRGAT's reweighting: from the best weights, only the classifier trains on."""
-        assert isinstance(self.model, socrel.TRGAT)
         models.restore(self.model, self.best)
-        self.model.requires_grad_(False).reasoner.last_layer.requires_grad_(True)
-        labels = torch.from_numpy(metrics.labels_of(self.data.splits["train"]))
-        self.class_weights = socrel.inverse_frequency(labels, len(self.data.classes)).to(
-            self.device
-        )
-        self.begin_phase()
+        self.model.requires_grad_(False)
+        self.model.get_submodule(self.model.refit_layer(self.config) or "").requires_grad_(True)
+        self.class_weights = self.weigh_classes(power=1)
+        self.begin_phase("refit")
 
     def backward(self, batch: socrel.Batch, labels: Tensor, counted: bool = True) -> float:
         """The loss of a batch, with its gradient left in the parameters."""
-        with torch.autocast(
-            self.device.type, torch.bfloat16, uses_bfloat16(self.config, self.device)
-        ):
+        with devices.autocast(self.device, self.precision):
             out = self.net(batch)
-        refit = self.class_weights is not None
-        people = None if out.people is None or refit else socrel.full_precision(out.people)
-        out = replace(out, logits=socrel.full_precision(out.logits), people=people)
+        out = replace(out, logits=out.logits.float())  # the loss is worked out in float32
+        if out.people is not None:
+            out.people = out.people.float() if self.phase == "train" else None
         loss = self.model.loss(*processes.whole_batch(out, labels, counted), self.class_weights)
-        stop_unless_finite(loss)
         self.optimizer.zero_grad()
-        (loss * processes.count()).backward()  # DDP averages the processes' shares; we need the sum
-        return loss.item()
+        # DDP averages the processes' shares of the gradient, and we need their sum.
+        self.scaler.scale(loss * processes.count()).backward()
+        value = loss.item()
+        stop_unless(math.isfinite(value))
+        return value
 
     def update(self, rate: float, steps_done: int) -> None:
         if self.config.clip_grad:
+            self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.learning.values(), self.config.clip_grad)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         decay = min(self.config.average, steps_done / (steps_done + 9))  # forget the random start
         for name, average in self.average.items():
             average.lerp_(self.learning[name].detach(), 1 - decay)
 
-    def load(self, groups: Sequence, config: Config, title: str, seed: str | None = None) -> tqdm:
-        loader = batches(groups, config, self.device, seed)
-        return tqdm(loader, title, len(groups), leave=False, disable=not self.progress)
+    def bar(self, groups: Sequence[Sequence[Scene]], title: str, seed: str | None = None) -> tqdm:
+        views = self.loader.views
+        if self.phase == "refit":
+            views = min(views, 1)  # a second is only for the contrastive loss
+        batches = self.loader(groups, seed, views)
+        return tqdm(batches, title, len(groups), leave=False, disable=not self.progress)
+
+    def prepare(self) -> dict[str, float]:
+        """The model's own pass over the training photos, if it has one, in a fixed mixed order."""
+        scenes = sorted(self.data.splits["train"], key=lambda scene: scene.name)
+        random.Random(0).shuffle(scenes)
+        bar = self.bar(in_groups(scenes, self.config.batch_size), "preparing")
+        with bar, devices.seeded(self.config.seed, self.device):
+            return self.model.eval().prepare(bar)
 
     def train_epoch(self, epoch: int) -> float:
         """One pass over the training photos; gives the mean loss.
 
         All its randomness comes from the seed and the epoch, so resuming needs no stored generator.
         """
-        c, seed = self.config, f"{self.config.seed}/{epoch}"
+        seed = f"{self.config.seed}/{epoch}"
         me, many = processes.rank(), processes.count()
         scenes = list(self.data.splits["train"])
         random.Random(seed).shuffle(scenes)
-        if epoch == 0 and isinstance(self.model, socrel.Socrel):
-            sample = self.load(in_groups(scenes[:1024], 8), c, "standardising")
-            self.model.prepare((batch for batch, _ in sample), len(scenes))
-        torch.manual_seed(random.Random(f"{seed}/{me}").getrandbits(63))
-        groups, refit = in_groups(scenes, c.batch_size), epoch >= c.epochs
-        first, steps = (epoch - refit * c.epochs) * len(groups), len(groups)
-        steps *= c.refit_epochs if refit else c.epochs
-        views = replace(c, contrast=0.0) if refit else c  # the refit needs no second view
-        title = f"{'refit' if refit else 'epoch'} {epoch + 1}"
-        bar = self.load([group[me::many] or group[:1] for group in groups], views, title, seed)
+        groups = in_groups(scenes, self.config.batch_size)
+        mine = [group[me::many] or group[:1] for group in groups]  # idle, it would stall the others
+        steps_before = (epoch - self.phases.index(self.phase)) * len(groups)
+        steps = self.phases.count(self.phase) * len(groups)
+
         self.model.train()
         losses = []
-        for n, (batch, labels) in enumerate(bar):
-            losses.append(self.backward(batch, labels, counted=me < len(groups[n])))
-            self.update(learning_rate(c, (first + n) / steps, 1 / steps), first + n)
-            bar.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
+        bar = self.bar(mine, f"epoch {epoch + 1}", seed)
+        with devices.seeded(random.Random(f"{seed}/{me}").getrandbits(63), self.device):
+            torch.randint(2**62, ())  # stored runs spent the first draw, and must resume alike
+            for n, (batch, labels) in enumerate(bar):
+                losses.append(self.backward(batch, labels, counted=me < len(groups[n])))
+                step = steps_before + n
+                self.update(learning_rate(self.config, step / steps, 1 / steps), step)
+                bar.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
         return float(np.mean(losses))
 
     def swap_average(self) -> None:
         for name, average in self.average.items():
             self.learning[name].data, self.average[name] = average, self.learning[name].data
 
+    def validate(self) -> dict[str, Any]:
+        """Fit the temperature, and score the validation split."""
+        scenes = self.data.splits["val"]
+        logits = logits_of(self.model, scenes, self.config, self.progress, self.loader)
+        labels = torch.from_numpy(metrics.labels_of(scenes))
+        self.model.temperature.copy_(calibrate(logits, labels, len(scenes)))
+        return metrics.score(self.model.probabilities(logits).numpy(), scenes, self.data.classes)
+
+    def is_best(self, val: dict[str, Any]) -> bool:
+        key = self.config.select
+        if key == "last" or val[key] is None:  # one class alone cannot choose an epoch by mAP
+            return True
+        first = int(self.config.settle * self.config.epochs)  # earlier ones could win only by luck
+        return all(val[key] > row[f"val_{key}"] for row in self.history if row["epoch"] >= first)
+
     def run_epoch(self) -> dict[str, Any]:
         """Train for an epoch, score on validation, and keep the weights if they are the best."""
-        c, epoch = self.config, len(self.history)
-        refit = epoch >= c.epochs and c.refit_epochs > 0
-        if refit and self.class_weights is None:
+        epoch = len(self.history)
+        if self.phases[epoch] != self.phase:
             self.begin_refit()
-        loss = self.train_epoch(epoch) if self.learning else None
+        facts: dict[str, float] = self.prepare() if epoch == 0 else {}
+        if self.takes_steps:
+            facts["loss"] = self.train_epoch(epoch)
         self.swap_average()
-        val, _ = evaluate(self.model, self.data, "val", c, self.progress, fit_temperature=True)
-        if c.select == "last" or all(val[c.select] > x[f"val_{c.select}"] for x in self.history):
+        val = self.validate()
+        if self.is_best(val):
             self.best = models.snapshot(self.model)
         self.swap_average()
-        row = {"epoch": epoch + 1, "phase": "refit" if refit else "train", "loss": loss}
-        self.history.append(row | {"val_mAP": val["mAP"], "val_accuracy": val["accuracy"]})
+        row = {"epoch": epoch + 1, "phase": self.phase, "loss": None}
+        self.history.append(row | {"val_mAP": val["mAP"], "val_accuracy": val["accuracy"]} | facts)
         return self.history[-1]
 
     @property
     def finished(self) -> bool:
-        return len(self.history) >= max(1, self.config.epochs + self.config.refit_epochs)
+        return len(self.history) >= len(self.phases)
 
     def state(self) -> dict[str, Any]:
         return {
             "weights": models.own_weights(self.model),
             "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
             "average": self.average,
             "best": self.best,
             "history": self.history,
-            "data": runs.fingerprint(self.data),
+            "data": runs.annotations(self.data),
         }
 
     def resume(self, state: dict[str, Any]) -> None:
-        self.best, self.history = state["best"], state["history"]
-        if self.history[-1]["phase"] == "refit":
+        self.best = state["best"]
+        self.history = state["history"]
+        if self.history[-1]["phase"] != self.phase:
             self.begin_refit()
         models.restore(self.model, state["weights"])
         self.optimizer.load_state_dict(state["optimizer"])
+        if state.get("scaler"):
+            self.scaler.load_state_dict(state["scaler"])
         self.average = {name: x.to(self.device) for name, x in state["average"].items()}
 
-    def cache_plan(self) -> str:
-        """How much the frozen backbone's features will take, judged from one photo."""
-        logits_of(self.model, self.data.splits["train"][:1], self.config)
-        views = sum(map(len, self.data.splits.values()))
-        views += len(self.data.splits["train"]) * max(0, self.config.views - 1)
-        need = views * max(processes.from_all(self.cache.asked))
-        return (
-            f"frozen features: about {need / 1e9:.2f} GB, cached in {self.cache.folder}, which "
-            f"holds {self.cache.size() / 1e9:.1f} of at most {self.cache.budget / 1e9:.1f} GB. "
-            "What does not fit is recomputed; deleting the folder is safe."
-        )
+
+def expected_cost(trainer: Trainer, began: float, most_photos: int = 128) -> str:
+    """Rehearse steps and scoring on a few photos, before any training and leaving no trace."""
+    c, model, splits = trainer.config, trainer.model, trainer.data.splits
+    me, many = processes.rank(), processes.count()
+
+    def score(scenes: Sequence[Scene]) -> None:
+        logits_of(model, scenes, c, loader=trainer.loader)
+
+    def step(scenes: Sequence[Scene]) -> None:
+        model.train()
+        groups = [group[me::many] or group[:1] for group in in_groups(scenes, c.batch_size)]
+        for batch, labels in trainer.loader(groups, f"{c.seed}/0"):
+            trainer.backward(batch, labels)
+            trainer.update(rate=0, steps_done=0)
+
+    def sample(scenes: list[Scene]) -> list[Scene]:
+        count = min(len(scenes), most_photos, max(16, len(scenes) // 50))
+        return random.Random(0).sample(scenes, count)
+
+    weights = models.snapshot(model)
+    scored = splits["val"] + splits["test"]
+    phases = trainer.phases
+    with devices.seeded(0, trainer.device):
+        visit = step if trainer.takes_steps else score
+        visit(splits["train"][:2])  # what happens only once, such as embedding the word lists
+        scoring = rehearse(score, sample(scored), trainer.cache)
+        learning = rehearse(visit, sample(splits["train"]), trainer.cache)
+    models.restore(model, weights)
+    trainer.begin_phase("train")
+
+    views = trainer.loader.views
+    visits = phases.count("train") + phases.count("refit") / 2 if trainer.parameters else 0
+    if not trainer.takes_steps:
+        learning.seconds *= 2.2  # solving takes a little longer than reading the features
+    different = min(visits, max(1, c.views / views) if views else 1)
+    works = [
+        Work(learning, len(splits["train"]), visits, different),
+        Work(scoring, len(splits["val"]), len(phases) + 1),
+        Work(scoring, len(splits["test"]), 1),
+    ]
+    # The weights are in model.safetensors, and twice in last.pt beside the optimiser's state.
+    stored = 3 * sum(x.nbytes for x in weights.values()) + 400 * len(trainer.data.scenes) + 10**5
+    if trainer.takes_steps:
+        stored += 4 * trainer.parameters * ((c.optimizer == "adamw") + (c.average > 0) + 1)
+    return forecast(works, trainer.cache, time.perf_counter() - began, stored)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -291,18 +377,27 @@ class Result:
     probabilities: np.ndarray  # of the labelled test pairs
 
 
-def load_data(config: Config, keep: Callable[[Data], Data] | None = None) -> Data:
-    """The checked data. With keep, only the test split is read, and keep may change it."""
-    c, splits = config, ["test"] if keep else ["train", "val", "test"]
-    data = data_prep.read(c.data, c.root, c.level, c.seed, splits, c.toy_photos)
-    if not keep and len(data.classes) == 1:
-        data.problems.append(f"{c.data}: every pair has the same relation; a model needs two.")
-    data = data_prep.ready(keep(data) if keep else data, c.data, c.root, c.skip_missing)
+def read_data(c: Config, splits: Sequence[str] = SPLITS) -> Data:
+    return data_prep.read(
+        c.data, c.root, c.level, splits, c.toy_photos, rules_of(c), c.cache_gb > 0
+    )
+
+
+def made_ready(data: Data, c: Config) -> Data:
+    """The data, checked, and with its objects if the model looks at those."""
+    allow_copies = c.first_format == 1  # a stored run keeps the split that it had
+    data = data_prep.ready(data, c.data, c.root, c.skip_missing, allow_copies, c.cache_gb > 0)
     if c.memory == "objects":
-        scenes = [scene for split in data.splits.values() for scene in split]
-        detector = Detector("memory=objects").to(pick_device(c.device))
-        add_objects(scenes, detector, Cache(0 if c.finetune else c.cache_gb))
+        detector = Detector(devices.pick_device(c.device))
+        detector.add_objects(data.scenes, Cache(0 if c.finetune else c.cache_gb))
     return data
+
+
+def load_data(config: Config) -> Data:
+    data = read_data(config)
+    if len(data.classes) == 1:
+        data.problems.append(f"{config.data}: every pair has the same relation; a model needs two.")
+    return made_ready(data, config)
 
 
 def fit(
@@ -312,132 +407,167 @@ def fit(
     data: Data | None = None,
     verbose: bool = False,
 ) -> Result:
-    """Train, then score the best epoch on validation and test. Without out, nothing is written."""
-    began, verbose = time.perf_counter(), verbose and processes.rank() == 0
+    """Train, then score the best epoch on validation and test. Without out, no run is written."""
+    began = time.perf_counter()
+    is_first = processes.rank() == 0  # of several processes, only the first prints and writes
 
     def say(text: str) -> None:
-        if verbose:
+        if verbose and is_first:
             print(text if "\n" in text else textwrap.fill(text, 100), flush=True)
 
     folder = Path(out) if out else None
-    resume = bool(resume and folder and (folder / "config.json").exists())
-    if folder and not resume:
+    stored = None
+    if folder and resume and (folder / "config.json").exists():
+        stored = runs.open_run(folder)
+    elif folder:
         runs.claim(folder)
-    device = pick_device(config.device)
-    precision = "bfloat16 and float32" if uses_bfloat16(config, device) else "float32"
-    say(f"{config.model} on {config.data} ({config.level}), on {device} in {precision}")
-    say(describe(config))
+    say(f"{config.model} on {config.data} ({config.level}), {describe(config)}")
     data = data or load_data(config)
     say("photos: " + ", ".join(f"{len(scenes)} {split}" for split, scenes in data.splits.items()))
-    trainer = Trainer(config, data, progress=verbose)
-    say(f"{trainer.parameters:,} trainable parameters")
-    if not config.finetune and trainer.cache.keep_photos:
-        say(trainer.cache_plan())
-    state = runs.load_progress(folder, data) if folder and resume else None
+    trainer = Trainer(config, data, progress=verbose and is_first)
+    precision = str(trainer.precision or torch.float32).removeprefix("torch.")
+    say(f"{trainer.parameters:,} trainable parameters, on {trainer.device} in {precision}")
+
+    state = None
+    if folder:
+        identify(data.scenes, config.cache_gb > 0)  # the caller's own data may not be yet
+    if stored:
+        runs.check_same_code(stored, trainer.model)
+        state = runs.load_progress(stored, data)
     if state:
         trainer.resume(state)
         began -= state["seconds"]
-        say(f"resuming after epoch {len(trainer.history)}")
+        left = (len(trainer.phases) / len(trainer.history) - 1) * state["seconds"]
+        say(f"resuming after epoch {len(trainer.history)}, with at most {left / 60:.0f} min to go")
+    elif verbose:
+        say(expected_cost(trainer, began))
     processes.from_all(None)  # everyone has read the folder before the first process writes to it
-    folder = folder if processes.rank() == 0 else None
-    if folder and not resume:
-        runs.start(folder, config, data)
+    if not is_first:
+        folder = None
+    if folder:
+        code = fingerprint([fit, *classes_of(trainer.model)])[:12]
+        runs.begin(folder, config, data, trainer.model, code, stored)
 
     while not trainer.finished:
-        row = trainer.run_epoch()
-        loss = "" if row["loss"] is None else f"loss {row['loss']:.3f}, "
-        scores = f"val mAP {row['val_mAP']:.1f}, val accuracy {row['val_accuracy']:.1f}"
-        say(f"epoch {row['epoch']} ({row['phase']}): {loss}{scores}")
+        say(scoreboard.epoch_line(trainer.run_epoch()))
         if folder:
             runs.save_state(folder, trainer.state() | {"seconds": time.perf_counter() - began})
-            runs.save_best(folder, trainer.best, trainer.history, data)
+            runs.save_best(folder, trainer.best, trainer.history)
 
-    models.restore(trainer.model, trainer.best)
-    val, _ = evaluate(trainer.model, data, "val", config, verbose)
-    test, probabilities = evaluate(trainer.model, data, "test", config, verbose)
-    result = Result(
-        trainer.model, config, data, trainer.history, {"val": val, "test": test}, probabilities
-    )
+    result = final_result(trainer)
     if folder:
-        runs.save_best(folder, trainer.best, trainer.history, data)
+        runs.save_best(folder, trainer.best, trainer.history)
         cost = {"parameters": trainer.parameters, "minutes": (time.perf_counter() - began) / 60}
-        runs.write_json(folder / "cost.json", cost)
-        write_results(folder, result)
-    say(f"\n{metrics.table(result.metrics)}\n" + (f"\nsaved in {folder}" if folder else ""))
+        with runs.writing(folder):
+            write_json(folder / "cost.json", cost)
+            write_results(folder, result)
+    say(f"\n{scoreboard.table(result.metrics)}\n" + (f"\nsaved in {folder}" if folder else ""))
     return result
 
 
+def final_result(trainer: Trainer) -> Result:
+    model, data, config = trainer.model, trainer.data, trainer.config
+    models.restore(model, trainer.best)
+    val, _ = evaluate(model, data, "val", config, trainer.progress, trainer.loader)
+    test, probabilities = evaluate(model, data, "test", config, trainer.progress, trainer.loader)
+    trained = set(metrics.labels_of(data.splits["train"]))
+    val["untrained"] = [name for n, name in enumerate(data.classes) if n not in trained]
+    return Result(model, config, data, trainer.history, {"val": val, "test": test}, probabilities)
+
+
 def write_results(folder: Path, result: Result) -> None:
+    from socrel_kit import drawing  # slow to import, and needed only here
+
     scenes, classes = result.data.splits["test"], result.data.classes
     runs.write_predictions(folder, result.probabilities, scenes, classes)
-    counts = metrics.confusion(
-        result.probabilities.argmax(1), metrics.labels_of(scenes), len(classes)
-    )
+    predicted = result.probabilities.argmax(1)
+    counts = metrics.confusion(predicted, metrics.labels_of(scenes), len(classes))
     drawing.save(drawing.report(result.history, counts, classes), folder / "report.png")
-    runs.write_json(folder / "metrics.json", result.metrics)  # last: it marks a finished run
+    write_json(folder / "metrics.json", result.metrics)  # last: it marks a finished run
+
+
+def overridden(run: runs.Run, settings: dict[str, Any], free: set[str], advice: str) -> Config:
+    """A run's own settings. Those given again must agree with them, unless they are free."""
+    settings = checked(settings, models.recipe_of(run.config.model).kinds)
+    stored = run.config.flat()
+    fixed = [key for key in settings if key not in free and settings[key] != stored[key]]
+    refuse([f"{run.folder} has {k}={stored[k]}, not {settings[k]}. {advice}" for k in fixed])
+    return run.config.changed(**settings)
 
 
 def train(settings: dict[str, Any], out: str | None = None, resume: bool = False) -> Result:
     """What the command line does with the settings that it was given."""
-    settings = checked(settings)
-    with processes.joined(pick_device(settings.get("device", "auto"))):
-        model, data = settings.get("model", "trgat"), settings.get("data", "toy")
-        folder = Path(out) if out else runs.default_folder(model, data, resume)
-        if resume and (folder / "config.json").exists():
-            return fit(resumed_config(folder, settings), folder, resume=True, verbose=True)
-        return fit(configure(**settings), folder, verbose=True)
-
-
-def resumed_config(folder: Path, settings: dict[str, Any]) -> Config:
-    """The run's own settings. Those given again must agree with them, or name the machine."""
-    stored, _ = runs.read_config(folder)
-    free = MACHINE | ({"data"} if os.path.isfile(settings.get("data", "")) else set())
-    refuse(
-        [
-            f"{folder} was started with {key}={getattr(stored, key)}, not {value}. "
-            "Resume with the same settings, or choose another --out."
-            for key, value in settings.items()
-            if key not in free and value != getattr(stored, key)
-        ]
-    )
-    return replace(stored, **settings)
+    model, data = settings.get("model", "trgat"), settings.get("data", "toy")
+    folder = Path(out) if out else runs.default_folder(model, data, resume)
+    if resume and (folder / "config.json").exists():
+        free = MACHINE | {"data"} if os.path.isfile(data) else MACHINE  # a table may have moved
+        advice = "Resume with the same settings, or choose another --out."
+        config = overridden(runs.open_run(folder), settings, free, advice)
+    else:
+        config = configure(**settings)
+    with processes.joined(devices.pick_device(config.device)):
+        return fit(config, folder, resume, verbose=True)
 
 
 def evaluate_run(run: str | Path, settings: dict[str, Any], out: str | None = None) -> Result:
-    """Score a stored run on a test split. The run's own files are left alone."""
-    run, settings = Path(run), checked(settings)
-    stored, classes = runs.read_config(run)
+    """Score a stored run on the test photos that it has not seen. Its own files are left alone."""
+    stored = runs.open_run(Path(run))
+    defaults = {"device": "auto"}
+    other_data = str(settings.get("data", stored.config.data))
+    is_own_data = stored.config.data in (other_data, os.path.abspath(other_data))
+    if not is_own_data:
+        defaults["root"] = ""
     free = MACHINE | {"data", "skip_missing"}
-    fixed = [k for k, value in settings.items() if k not in free and value != getattr(stored, k)]
-    refuse(
-        [f"--eval takes {key} from the run, where it is {getattr(stored, key)}." for key in fixed]
-    )
-    other = settings.get("data", stored.data) != stored.data
-    config = replace(stored, device="auto", root="" if other else stored.root)
-    config = replace(config, **settings)
-    if out and (Path(out) / "config.json").exists():
+    config = overridden(stored, defaults | settings, free, "--eval takes that from the run.")
+    if out:
+        check_eval_folder(Path(out))
+
+    data = read_data(config if is_own_data else config.changed(first_format=runs.FORMAT), ["test"])
+    asked = data.scenes if data.drawn else data.splits["test"]  # with no split named, all of them
+    renumber(asked, data.classes, stored.classes, f"{config.data} and {run}")
+    sources = [partial(read_data, c) for c in (stored.config.changed(cache_gb=0), config)]
+    scenes = seen.unseen(stored.folder, asked, sources, config.cache_gb > 0)
+    if asked and not scenes:
         raise UserError(
-            f"{out} holds a run, whose results would be replaced. Choose another --out."
+            f"left out all {len(asked)} photos, because {run} trained or validated on them. "
+            "There is nothing to score."
         )
+    left_out = len(asked) - len(scenes)
+    data = made_ready(Data(stored.classes, {"test": scenes}, data.problems), config)
 
-    def test_split(data: Data) -> Data:
-        scenes = data.splits["test"]
-        if data.drawn:  # the file names no split, so every photo that is new to the run counts
-            seen = set(json.loads((run / "seen.json").read_bytes()))
-            scenes = [x for s in data.splits.values() for x in s if runs.photo_id(x) not in seen]
-        numbers = {fold(name): n for n, name in enumerate(classes)}
-        if unknown := [name for name in data.classes if fold(name) not in numbers]:
-            raise UserError(f"{config.data} has the classes {unknown}, but {run} knows {classes}.")
-        for scene in scenes:
-            scene.labels = {p: numbers[fold(data.classes[c])] for p, c in scene.labels.items()}
-        return Data(classes, {"test": scenes}, data.problems)
-
-    data = load_data(config, keep=test_split)
-    model, _, _ = runs.load_model(run, config.device)
+    model, _, _ = runs.load_model(stored.folder, config.device, cache_gb=config.cache_gb)
     test, probabilities = evaluate(model, data, "test", config, progress=True)
+    if left_out:
+        test["photos_seen"] = left_out
     result = Result(model, config, data, [], {"test": test}, probabilities)
-    print(metrics.table(result.metrics))
+    print(scoreboard.table(result.metrics))
     if out:
         Path(out).mkdir(parents=True, exist_ok=True)
         write_results(Path(out), result)
     return result
+
+
+def check_eval_folder(folder: Path) -> None:
+    """--eval replaces only what an earlier --eval wrote, which has our report.png beside it."""
+    if (folder / "config.json").exists():
+        raise UserError(f"{folder} holds a run, whose results would be lost. Choose another --out.")
+    check_may_draw(folder / "report.png")
+    for name in "metrics.json", "predictions.csv":
+        if (folder / name).exists() and not (folder / "report.png").exists():
+            raise UserError(f"{folder / name} exists, and is not --eval's. Choose another --out.")
+
+
+@cli.command
+def main(argv: list[str] | None) -> None:
+    args = cli.train_flags(argv)
+    load_plugins(args.plugin)
+    if args.compare:
+        print(compare.markdown(compare.compare(args.compare)))
+    elif args.eval:
+        evaluate_run(args.eval, args.settings, args.out)
+    else:
+        train(args.settings, args.out, bool(args.resume))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,19 +1,19 @@
 """The flags of the three commands. Nothing slow is imported until they have been read."""
 
+import atexit
+import gc
+import io
 import logging
 import os
 import sys
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 
 from socrel_kit.errors import UserError
 
 Command = Callable[[list[str] | None], None]
-MODELS = (
-    "socrel, trgat, gat, gr2n, pairwise, consor, consor-visual, "
-    "clip-zeroshot, clip-frozen, clip-finetune"
-)
 
 
 def command(run: Command) -> Callable[..., None]:
@@ -24,6 +24,8 @@ def command(run: Command) -> Callable[..., None]:
         logging.disable(logging.WARNING)  # the model libraries narrate every download
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             run(argv)
         except (UserError, OSError) as error:
@@ -35,82 +37,110 @@ def command(run: Command) -> Callable[..., None]:
     return guarded
 
 
+def start(module_name: str, installed_name: str, flags: Callable[[], Namespace]) -> None:
+    """Called by a script ahead of its slow imports. If the script is the program itself, and not
+    imported by another, this answers --help at once and makes those imports quicker."""
+    if module_name == "__main__" or Path(sys.argv[0]).stem == installed_name:
+        flags()
+        # The libraries make a million lasting objects, which the collector need not keep visiting.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
+
+
 def add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--data", help="toy (the default), pisc, pipa, or a CSV of your own")
     parser.add_argument("--root", metavar="DIR", help="the data's folder (default: data/<name>)")
     parser.add_argument("--level", choices=["fine", "coarse"], help="default: fine")
-    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    parser.add_argument("--seed", type=int, metavar="N", help="of the model, never of the data")
 
 
-@command
-def train(argv: list[str] | None) -> None:
+def add_plugin_flag(parser: ArgumentParser) -> None:
+    help = "a Python file that registers a model of your own; see docs/own-model.md"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=help)
+
+
+def train_flags(argv: list[str] | None = None) -> Namespace:
+    """The flags that say what to do, and in .settings those that were given for the run."""
     parser = ArgumentParser(
         description="Train a model that tells how the people in a photo are related.",
         argument_default=SUPPRESS,
     )
     add = parser.add_argument
-    add("--model", metavar="NAME", help=f"{MODELS} (default: trgat)")
+    add("--model", metavar="NAME", help="default: trgat; docs/runs.md lists them all")
     add_data_flags(parser)
     add("--skip-missing", action="store_true", help="leave out the photos that are not there")
-    add("--preset", choices=["paper", "laptop"], help="default: paper on CUDA, otherwise laptop")
+    add(
+        "--preset",
+        choices=["paper", "laptop"],
+        help="default: paper on CUDA, but for the toy world",
+    )
     add("--epochs", type=int, metavar="N")
     add("--device", metavar="D", help="default: cuda, then mps, then cpu")
     add("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="see docs/runs.md")
+    add_plugin_flag(parser)
     add("--out", metavar="RUN", help="default: runs/<model>-<data>; with --eval, where to write")
     add("--resume", action="store_true", help="continue the run in --out")
     add("--eval", metavar="RUN", help="score a stored run on a test split")
     add("--compare", metavar="DIR", help="print a table of the finished runs below a folder")
     settings = vars(parser.parse_args(argv))
-    run, folder, out, resume = (settings.pop(k, None) for k in ("eval", "compare", "out", "resume"))
+    actions = {
+        key: settings.pop(key, None) for key in ("plugin", "out", "resume", "eval", "compare")
+    }
     for item in settings.pop("set", []):
         key, equals, value = item.partition("=")
         if not equals:
-            raise UserError(f"--set {item}: write KEY=VALUE, as in --set lr=0.001")
+            parser.error(f"--set {item}: write KEY=VALUE, as in --set lr=0.001")
         settings[key.strip()] = value.strip()
-    if folder:
-        from socrel_kit.compare import compare, markdown
-
-        return print(markdown(compare(folder)))
-    import train as script
-
-    script.evaluate_run(run, settings, out) if run else script.train(settings, out, bool(resume))
+    return Namespace(settings=settings, **actions)
 
 
-@command
-def data(argv: list[str] | None) -> None:
-    parser = ArgumentParser(description="Check a dataset, or fetch pretrained weights.")
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ArgumentTypeError("give a number from 0 to 1")
+    return float(text)
+
+
+def add_people_flags(parser: ArgumentParser) -> None:
+    who = parser.add_mutually_exclusive_group()
+    help = "of the people found, leave out those under this share of the largest one's size"
+    who.add_argument("--min-size", type=share, metavar="SHARE", help=help)
+    help = "keep all the people found"
+    who.add_argument("--everyone", dest="min_size", action="store_const", const=0.0, help=help)
+
+
+def data_flags(argv: list[str] | None = None) -> Namespace:
+    parser = ArgumentParser(description="Check a dataset, start one, or fetch what is needed.")
     actions = parser.add_subparsers(dest="action", required=True)
     check = actions.add_parser("check", help="count a dataset's pairs and list its mistakes")
     add_data_flags(check)
     check.add_argument("--json", action="store_true")
-    check.set_defaults(data="toy", level="fine", seed=0)
-    actions.add_parser(
-        "download", help="fetch the weights that the notebooks and the laptop preset use"
-    )
-    args = parser.parse_args(argv)
-    if args.action == "download":
-        from socrel_kit.models import download
-
-        return download()
-    import data_prep
-
-    data_prep.check(args.data, args.root, args.level, args.seed, args.json)
+    check.set_defaults(data="toy", level="fine")
+    download = actions.add_parser("download", help="fetch pretrained weights and example photos")
+    download.add_argument("--data", choices=["pisc"], help="fetch and unpack this dataset instead")
+    download.add_argument("--root", metavar="DIR", help="the data's folder (default: data/pisc)")
+    label = actions.add_parser("label", help="write a table of a folder's pairs, to be labelled")
+    label.add_argument("photos", metavar="PHOTOS", help="a folder")
+    label.add_argument("--out", metavar="PAIRS.csv", default="pairs.csv")
+    add_people_flags(label)
+    return parser.parse_args(argv)
 
 
-@command
-def predict(argv: list[str] | None) -> None:
+def predict_flags(argv: list[str] | None = None) -> Namespace:
     parser = ArgumentParser(description="Tell how the people in a photo are related.")
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run folder, or clip-zeroshot")
-    add("photo", metavar="PHOTO", help="a photo, or a folder of photos")
+    help = "a trained model's name (default: socrel-pisc), a run folder, or clip-zeroshot"
+    add("run", nargs="?", metavar="RUN", help=help)
+    add("photo", metavar="PHOTO", help="a photo, a folder of photos, or an example's name")
     add("--box", nargs="+", action="extend", metavar="X1,Y1,X2,Y2", help="default: find the people")
+    add_people_flags(parser)
+    add("--pairs", action="store_true", help="list every pair, as well as the groups")
     add("--json", action="store_true", help="for a folder, one line for each photo")
-    add("--draw", metavar="OUT.png", help="draw the graph over the photo; for a folder, a folder")
+    add("--draw", metavar="OUT.png", help="draw the photo and its groups; for a folder, a folder")
     add("--classes", nargs="+", metavar="NAME", help="for clip-zeroshot (default: PISC's six)")
     add("--device", default="auto", metavar="D")
+    add_plugin_flag(parser)
     # argparse would take the box -5,0,90,200 for a flag, but not with a space before it.
     words = sys.argv[1:] if argv is None else argv
-    args = parser.parse_args([f" {w}" if w[:1] == "-" and w[1:2].isdigit() else w for w in words])
-    import predict as script
-
-    script.main(args)
+    return parser.parse_intermixed_args(
+        [f" {w}" if w[:1] == "-" and w[1:2].isdigit() else w for w in words]
+    )

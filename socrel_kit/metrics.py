@@ -54,29 +54,19 @@ def labels_of(scenes: Sequence[Scene]) -> np.ndarray:
     return np.array([label for scene in scenes for _, label in sorted(scene.labels.items())], int)
 
 
+def predicted_graphs(probabilities: np.ndarray, scenes: Sequence[Scene]) -> list[dict[Pair, int]]:
+    answers = iter(probabilities.argmax(1))
+    return [{pair: next(answers) for pair in sorted(scene.labels)} for scene in scenes]
+
+
 def score(probabilities: np.ndarray, scenes: Sequence[Scene], classes: list[str]) -> dict[str, Any]:
     labels, predicted = labels_of(scenes), probabilities.argmax(1)
-    answers = iter(predicted)
-    graphs = [{pair: next(answers) for pair in sorted(scene.labels)} for scene in scenes]
+    one_class = len(np.unique(labels)) == 1  # any ranking of one class would score 100
     return {
-        "mAP": mean_average_precision(probabilities, labels),
+        "mAP": None if one_class else mean_average_precision(probabilities, labels),
         "accuracy": 100 * float((predicted == labels).mean()),
         "recall": dict(zip(classes, recall(predicted, labels, len(classes)))),
-        "transitivity": transitivity(graphs, len(classes)),
+        "transitivity": transitivity(predicted_graphs(probabilities, scenes), len(classes)),
         "pairs": len(labels),
         "photos": len(scenes),
     }
-
-
-def table(metrics: dict[str, dict[str, Any]]) -> str:
-    """Scores by split, as text."""
-    splits = list(metrics.values())
-    rows = [(key, [m[key] for m in splits]) for key in ("mAP", "accuracy", "transitivity")]
-    rows += [(f"recall: {c}", [m["recall"][c] for m in splits]) for c in splits[0]["recall"]]
-    cells = [(name, ["-" if x is None else f"{x:.1f}" for x in row]) for name, row in rows]
-    cells += [(key, [str(m[key]) for m in splits]) for key in ("pairs", "photos")]
-    if any(m.get("photos_left_out") for m in splits):
-        cells += [("photos left out", [str(m["photos_left_out"]) for m in splits])]
-    width = max(len(name) for name, _ in cells)
-    lines = [("", list(metrics)), *cells]
-    return "\n".join(name.ljust(width) + "".join(x.rjust(8) for x in row) for name, row in lines)

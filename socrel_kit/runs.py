@@ -1,12 +1,11 @@
 """The run folder: choosing it, writing it and reading it back. docs/runs.md lists its files."""
 
-import csv
-import hashlib
 import json
 import os
 import pickle
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -18,19 +17,140 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import socrel
-from socrel_kit import models
+from socrel_kit import models, seen
 from socrel_kit.cache import Cache
-from socrel_kit.config import Config, checked, pick_device
-from socrel_kit.errors import UserError
-from socrel_kit.files import atomically
+from socrel_kit.config import name_of
+from socrel_kit.devices import pick_device
+from socrel_kit.errors import UserError, note
+from socrel_kit.files import atomically, fold, is_taken, write_csv, write_json
+from socrel_kit.fingerprints import digest, users_code
 from socrel_kit.scenes import Data, Scene
+from socrel_kit.settings import KINDS, Config, checked
+from socrel_kit.upgrade import upgraded
 
-FORMAT = 1
+FORMAT = 2
+TRAINED = Path(__file__).with_name("trained")
 PACKAGES = ["torch", "torchvision", "timm", "open_clip_torch", "numpy", "pillow", "scikit-learn"]
 
+# --------------------------------------------------------------------------------------------------
+# Reading
+# --------------------------------------------------------------------------------------------------
 
-def is_taken(folder: Path) -> bool:
-    return folder.is_file() or any(not file.name.startswith(".") for file in folder.glob("*"))
+
+@dataclass
+class Run:
+    """What a config.json says. Reading it needs no plugin, and executes nothing."""
+
+    folder: Path
+    config: Config
+    classes: list[str]
+    name: str  # the model, and the settings that differed from its preset
+    plugin: dict[str, str] | None  # the user's class that the model is, and where it came from
+    users_code: dict[str, Any] | None
+    fingerprints: dict[str, str]  # of its data, its test split and its code; none in format 1
+
+
+def locate(run: Path) -> Path:
+    """The folder of a run, or of a trained model by its name. A run of the user's comes first."""
+    is_name = len(run.parts) == 1 and (TRAINED / run / "config.json").exists()
+    return TRAINED / run if is_name and not (run / "config.json").exists() else run
+
+
+def read_run(folder: Path) -> Run:
+    """A setting added since the run was stored takes its default."""
+    path = folder / "config.json"
+    if not path.is_file():
+        names = ", ".join(sorted(x.parent.name for x in TRAINED.glob("*/config.json")))
+        raise UserError(
+            f"{folder} is not a run: it has no config.json. train.py makes runs, and the trained "
+            f"models are {names}."
+        )
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise ValueError(f"its format {stored['format']} needs a newer socrel")
+        settings = upgraded(stored["settings"]) if stored["format"] == 1 else stored["settings"]
+        common = checked({key: value for key, value in settings.items() if key in KINDS})
+        others = {k: tuple(x) if isinstance(x, list) else x for k, x in settings.items()}
+        config = Config().changed(**others | common)
+        name = stored.get("name") or name_of(config)
+        origin = stored.get("plugin"), stored.get("users_code"), stored.get("fingerprints", {})
+        return Run(folder, config, list(stored["classes"]), name, *origin)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def open_run(folder: Path) -> Run:
+    """The run, once the model that it names is known to be the one that it was trained with."""
+    run = read_run(locate(folder))
+    model, recipe = run.config.model, models.MODELS.get(run.config.model)
+    if run.plugin and not (recipe and recipe.plugin and recipe.cls.__name__ == run.plugin["class"]):
+        place = run.plugin["from"]
+        remedy = "Run its cell first" if place == "a notebook" else f"Pass --plugin {place}"
+        raise UserError(
+            f"{folder} needs the model {model}, the class {run.plugin['class']} from {place}. "
+            f"{remedy}. Opening a run never executes code by itself."
+        )
+    run.config.own = models.recipe_of(model).own | run.config.own
+    return run
+
+
+def check_same_code(run: Run, model: socrel.Model) -> None:
+    if not run.fingerprints:  # format 1 did not record it
+        return
+    then, now = run.users_code, users_code(model)
+    if then and (now is None or now["classes"] != then["classes"]):
+        parts = ", ".join(then["classes"]) or "patched functions"
+        raise UserError(
+            f"{run.folder} was trained with code of yours ({parts}) that its model, "
+            f"{run.config.model}, does not have now. Load that code first."
+        )
+    if then != now:
+        note(f"your code for {run.config.model}, or Python, has changed since {run.folder} began.")
+
+
+def load_model(
+    folder: Path, device: str = "auto", keep_photos: bool = True, cache_gb: float | None = None
+) -> tuple[socrel.Model, Config, list[str]]:
+    """A run's best model, ready to predict, with its settings and classes."""
+    run = open_run(folder)
+    path = run.folder / "model.safetensors"
+    config = run.config.changed(device=device)
+    try:
+        weights = load_file(path)
+    except (OSError, SafetensorError):
+        raise UserError(f"{path} is missing or damaged. Finish the run with --resume.") from None
+    cache = Cache(config.cache_gb if cache_gb is None else cache_gb, keep_photos)
+    model = models.build(config, run.classes, pick_device(device), cache)
+    check_same_code(run, model)
+    models.restore(model, weights)
+    return model.eval(), config, run.classes
+
+
+def load_progress(run: Run, data: Data) -> dict[str, Any] | None:
+    """The state after the last whole epoch, or None if the run stopped during its first."""
+    path = run.folder / "last.pt"
+    for draft in run.folder.glob(".????????-*"):  # left by a write that was killed
+        draft.unlink(missing_ok=True)
+    if not path.exists():
+        if (run.folder / "model.safetensors").exists():
+            raise UserError(f"{path} is gone, so the run cannot resume. Choose another --out.")
+        return None
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        raise UserError(f"{path} is damaged, or holds more than tensors and numbers.") from None
+    photos = data_fingerprints(data)["data"]
+    if state["data"] != annotations(data) or run.fingerprints.get("data", photos) != photos:
+        raise UserError(
+            f"the data changed since {run.folder} began. Start a run with another --out."
+        )
+    return state
+
+
+# --------------------------------------------------------------------------------------------------
+# Writing
+# --------------------------------------------------------------------------------------------------
 
 
 def default_folder(model: str, data: str, resume: bool) -> Path:
@@ -46,105 +166,89 @@ def default_folder(model: str, data: str, resume: bool) -> Path:
     return last
 
 
-def write_json(path: Path, content: Any) -> None:
-    with atomically(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-
-
-def as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula; an apostrophe stops that."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    with atomically(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(map(as_text, row) for row in rows)
-
-
-def photo_id(scene: Scene) -> str:
-    return hashlib.sha256(repr((Path(scene.name).name, sorted(scene.boxes))).encode()).hexdigest()[
-        :12
-    ]
-
-
-def fingerprint(data: Data) -> str:
-    """Changes if any photo's name, box, label or split does."""
-    content = [[(x.name, x.boxes, x.labels) for x in scenes] for scenes in data.splits.values()]
-    return hashlib.sha256(repr((data.classes, content)).encode()).hexdigest()
-
-
 def claim(folder: Path) -> None:
     if is_taken(folder):
         raise UserError(f"{folder} exists. Pass --resume to continue it, or choose another --out.")
 
 
-def start(folder: Path, config: Config, data: Data) -> None:
-    """Create the folder of a new run."""
-    claim(folder)  # again: another run may have begun while this one read its data
-    settings = asdict(config)  # with absolute paths, so that --eval works from any folder
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Each file is replaced only by a whole one, so a full disk loses at most an epoch."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:  # as torch and safetensors report it
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise UserError(
+            f"could not write to {folder} ({cause}). If there is no room on the disk, free some, "
+            "then pass --resume to go on from the last whole epoch."
+        ) from None
+
+
+def annotations(data: Data) -> str:
+    """Changes if any photo's name, box, label, split or place in its split does."""
+    content = [[(x.name, x.boxes, x.labels) for x in scenes] for scenes in data.splits.values()]
+    return digest(repr((data.classes, content)))
+
+
+def data_fingerprints(data: Data) -> dict[str, str]:
+    """Of all the data, and of its test split: the photos' content, and each labelled pair."""
+
+    def facts(scene: Scene) -> str:
+        pairs = [
+            (sorted([scene.boxes[a], scene.boxes[b]]), fold(data.classes[label]))
+            for (a, b), label in scene.labels.items()
+        ]
+        return repr((scene.name, scene.identity and scene.identity.digest, sorted(pairs)))
+
+    splits = {name: sorted(map(facts, scenes)) for name, scenes in data.splits.items()}
+    return {"data": digest(repr(splits))[:12], "test": digest(repr(splits["test"]))[:12]}
+
+
+def begin(
+    folder: Path, config: Config, data: Data, model: socrel.Model, code: str, resumed: Run | None
+) -> None:
+    """Write what a run is. Resumed under other code, it is from then on the work of both."""
+    if resumed is None:
+        claim(folder)  # again: another run may have begun while this one read its data
+    elif resumed.fingerprints.get("code") != code:
+        code = digest(f"{resumed.fingerprints.get('code')} {code}")[:12]
+    settings = config.flat()  # with absolute paths, so that --eval works from any folder
     if config.data in ("pisc", "pipa"):
         settings["root"] = config.root or f"data/{config.data}"
     elif config.data != "toy":
         settings["data"] = os.path.abspath(config.data)
-    settings["root"] = settings["root"] and os.path.abspath(os.path.expanduser(settings["root"]))
-    folder.mkdir(parents=True, exist_ok=True)
-    packages = {name: version(name) for name in PACKAGES}
+    if settings["root"]:
+        settings["root"] = os.path.abspath(os.path.expanduser(settings["root"]))
     content = {
         "format": FORMAT,
+        "name": resumed.name if resumed else name_of(config),
         "classes": data.classes,
         "settings": settings,
-        "packages": packages,
+        "plugin": models.recipe_of(config.model).plugin,
+        "users_code": users_code(model),
+        "fingerprints": data_fingerprints(data) | {"code": code},
+        "packages": {name: version(name) for name in PACKAGES},
     }
-    write_json(folder / "config.json", content)
-
-
-def read_config(folder: Path) -> tuple[Config, list[str]]:
-    """The run's settings and classes. A setting added since it was stored takes its default."""
-    path = folder / "config.json"
-    if not path.is_file():
-        raise UserError(f"{folder} is not a run: it has no config.json. train.py makes runs.")
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise ValueError(f"its format {stored['format']} needs a newer socrel")
-        return Config(**checked(stored["settings"])), list(stored["classes"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} cannot be read: {error}") from None
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "config.json", content)
+        write_json(folder / "seen.json", seen.record(data))
 
 
 def save_state(folder: Path, state: dict[str, Any]) -> None:
     """last.pt alone decides where a run resumes; the other files are views of it."""
-    with atomically(folder / "last.pt") as draft, draft.open("wb") as file:
+    with writing(folder), atomically(folder / "last.pt") as draft, draft.open("wb") as file:
         torch.save(state, file)
         file.flush()
         os.fsync(file.fileno())  # on the disk before it replaces the last good state
 
 
-def save_best(
-    folder: Path, weights: dict[str, torch.Tensor], history: list[dict[str, Any]], data: Data
-) -> None:
-    with atomically(folder / "model.safetensors") as draft:
-        save_file(weights, draft)
-    write_csv(folder / "history.csv", [history[0], *(row.values() for row in history)])
-    seen = [photo_id(scene) for split in ("train", "val") for scene in data.splits[split]]
-    write_json(folder / "seen.json", seen)
-
-
-def load_progress(folder: Path, data: Data) -> dict[str, Any] | None:
-    path = folder / "last.pt"
-    for draft in folder.glob(".????????-*"):  # left by a write that was killed
-        draft.unlink(missing_ok=True)
-    if not path.exists():
-        if (folder / "model.safetensors").exists():
-            raise UserError(f"{path} is gone, so the run cannot resume. Choose another --out.")
-        return None  # stopped during its first epoch
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
-        raise UserError(f"{path} is damaged, or holds more than tensors and numbers.") from None
-    if state["data"] != fingerprint(data):
-        raise UserError(f"the data changed since {folder} began. Start a run with another --out.")
-    return state
+def save_best(folder: Path, weights: dict[str, torch.Tensor], history: list[dict]) -> None:
+    with writing(folder):
+        with atomically(folder / "model.safetensors") as draft:
+            save_file(weights, draft)
+        rows = [[row.get(key) for key in history[0]] for row in history]
+        write_csv(folder / "history.csv", [list(history[0]), *rows])
 
 
 def write_predictions(
@@ -153,18 +257,3 @@ def write_predictions(
     pairs = [(x.name, *pair, classes[c]) for x in scenes for pair, c in sorted(x.labels.items())]
     rows = ([*pair, *row] for pair, row in zip(pairs, probabilities))
     write_csv(folder / "predictions.csv", [["image", "a", "b", "label", *classes], *rows])
-
-
-def load_model(
-    folder: Path, device: str = "auto", keep_photos: bool = True
-) -> tuple[socrel.Model, Config, list[str]]:
-    """A run's best model, ready to predict, with its settings and classes."""
-    config, classes = read_config(folder)
-    config.device, path = device, folder / "model.safetensors"
-    try:
-        weights = load_file(path)
-    except (OSError, SafetensorError):
-        raise UserError(f"{path} is missing or damaged. Finish the run with --resume.") from None
-    model = models.build(config, classes, pick_device(device), Cache(config.cache_gb, keep_photos))
-    models.restore(model, weights)
-    return model.eval(), config, classes

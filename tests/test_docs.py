@@ -5,12 +5,15 @@ import shlex
 
 import nbformat
 import pytest
-from helpers import ROOT, SMALL_CNN, small
+import torch
+from helpers import ROOT, tiny_config
 
 import train
-from socrel_kit import cli, compare, models
+from socrel_kit import cli
 from socrel_kit.batches import make_batch
-from socrel_kit.config import KINDS, MODELS, configure
+from socrel_kit.cache import Cache
+from socrel_kit.detector import Detector
+from socrel_kit.models import MODELS
 from socrel_kit.toy import toy_world
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -27,20 +30,17 @@ def table_commands():
         yield pytest.param(re.findall(r"`(--model [^`]+)`", table), id=table.splitlines()[0])
 
 
-def behaviour(flags, monkeypatch):
-    """What tells a tiny model of this command from another: its weights, its losses, its epochs."""
-    given = {}
-    monkeypatch.setattr(train, "train", lambda settings, *_: given.update(settings))
-    cli.train(shlex.split(flags))
-    if "clip" in given:  # tests/test_consor.py builds these at full size
-        models.check_clip(configure(**given))
-        return given["clip"]
-    config, data = configure(**small(given["model"]) | given | {"epochs": 1}), toy_world(2)
+def behaviour(flags):
+    """What a tiny model of this command answers after training: its row must change that."""
+    given = cli.train_flags(shlex.split(flags)).settings
+    config, data = tiny_config(**given), toy_world(2)
     data.splits["val"] = scenes = data.splits["train"]
     if config.memory == "objects":
-        train.add_objects(scenes[:1], train.Detector("The test"), train.Cache(0))
+        Detector(torch.device("cpu")).add_objects(scenes[:1], Cache(0))
         assert scenes[0].objects[0] == (0, 0, 1, 1)
         scenes[1].objects = [(0.0, 0.0, 1.0, 1.0), (0.1, 0.2, 0.4, 0.9)]
+    if "clip" in given:  # at full size, so the words are left out to save time
+        config = tiny_config(**given, word_lists=[], class_last=True)
     trainer = train.Trainer(config, data)
     while not trainer.finished:
         trainer.run_epoch()
@@ -50,30 +50,14 @@ def behaviour(flags, monkeypatch):
 
 
 @pytest.mark.parametrize("commands", list(table_commands()))
-def test_each_row_of_a_table_runs_and_is_a_different_model(commands, monkeypatch):
-    outputs = [behaviour(flags, monkeypatch) for flags in commands]
+def test_each_row_of_a_table_runs_and_is_a_different_model(commands):
+    outputs = [behaviour(flags) for flags in commands]
     assert len(commands) >= 2 and len(set(outputs)) == len(commands)
 
 
-def test_compare_groups_seeds_and_gives_intervals(tmp_path):
-    data = toy_world(4)
-    data.splits = {split: scenes[:12] for split, scenes in data.splits.items()}
-    scores = {}
-    for model, seed in ("gat", 0), ("gat", 1), ("pairwise", 0):
-        config = configure(model, **SMALL_CNN, seed=seed, epochs=1, refit_epochs=0)
-        result = train.fit(config, tmp_path / f"{model}{seed}", data=data)
-        scores.setdefault(model, []).append(result.metrics["test"]["mAP"])
-    rows = compare.compare(tmp_path, times=50)
-    assert {r.name.split()[0]: [run["mAP"] for run in r.runs] for r in rows} == scores
-    for row in rows:
-        low, high = compare.interval(row.draws)
-        assert low < row.mean("mAP") < high
-    assert len(compare.markdown(rows).splitlines()) == 4
-
-
 def test_every_setting_and_model_is_documented():
-    assert [key for key in KINDS if f"`{key}`" not in text("docs/runs.md")] == []
-    assert sorted(cli.MODELS.split(", ")) == sorted(MODELS)
+    settings = {key for recipe in MODELS.values() for key in recipe.kinds}
+    assert [key for key in settings if f"`{key}`" not in text("docs/runs.md")] == []
     assert [name for name in MODELS if f"`{name}`" not in text("docs/runs.md")] == []
 
 

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 from helpers import ROOT, flags, toy_table
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 
 
 def run(*args, **options):
@@ -47,6 +49,14 @@ def test_installed_commands(source, tmp_path):
     assert "0 and 1:" in run(
         bin / "socrel-predict", "run", table.with_name("fête 0.png"), *boxes, **here
     )
+    if source == "wheel":  # with no run and no boxes, as a newcomer starts
+        portrait = Image.open(get_sample_data("grace_hopper.jpg"))
+        two = Image.new("RGB", (1024, 600))
+        for x in 0, 512:
+            two.paste(portrait, (x, 0))
+        two.save(tmp_path / "two.jpg")
+        assert "2 people" in run(bin / "socrel-predict", "two.jpg", "--draw", "graph.png", **here)
+        assert len(list(target.glob("socrel_kit/trained/*/model.safetensors"))) == 4
 
 
 @pytest.mark.parametrize("name", ["train.py", "predict.py", "data_prep.py"])

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import average_precision_score
 
 import data_prep
 import train
-from socrel_kit import metrics
+from socrel_kit import intervals, metrics
 from socrel_kit.scenes import Scene
 
 
@@ -58,6 +59,48 @@ def test_calibration_finds_the_true_temperature():
     logits = 2 * torch.randn(4000, 4)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
     assert train.calibrate(logits / 5, labels).item() == pytest.approx(0.2, rel=0.1)
-    perfect = torch.eye(2).repeat(5, 1)
+    perfect = torch.eye(2).repeat(50, 1)
     sure = (perfect / train.calibrate(perfect, perfect.argmax(1))).softmax(1).max()
-    assert 0.9 < sure < 0.99  # ten right answers do not prove certainty
+    assert 0.99 < sure < 0.999  # a hundred right answers do not prove certainty
+
+
+@pytest.mark.parametrize("photos", [2, 5, 15])
+def test_calibration_on_a_few_photos_stays_near_one(photos):
+    logits = 3 * torch.randn(6 * photos, 4)
+    for labels in logits.argmax(1), logits.argmin(1), torch.randint(4, [6 * photos]):
+        assert 0.6 < train.calibrate(logits, labels, photos) < 1.6
+
+
+def test_one_class_has_no_map():
+    scene = Scene("a", None, [(0, 0, 9, 9)] * 3, {(0, 1): 1, (0, 2): 1})
+    scores = metrics.score(two_classes(0.9, 0.8), [scene], ["x", "y"])
+    assert scores["mAP"] is None and scores["accuracy"] == 0
+
+
+def test_the_bootstraps_map_is_scikit_learns_with_weights():
+    rng = np.random.default_rng(0)
+    probabilities, labels = rng.integers(5, size=(60, 4)) / 5, rng.integers(3, size=60)
+    weights = rng.exponential(size=(3, 60))
+    expected = [
+        [
+            average_precision_score(labels == c, probabilities[:, c], sample_weight=w)
+            for c in range(3)
+        ]
+        for w in weights
+    ]
+    found = intervals.weighted_map(probabilities, labels, weights)
+    np.testing.assert_allclose(found, 100 * np.mean(expected, axis=1))
+
+
+@pytest.mark.parametrize("photos", [3, 40])
+def test_an_interval_covers_the_truth_though_a_photos_pairs_are_all_alike(photos):
+    rng, covered = np.random.default_rng(0), []
+    pairs = dict.fromkeys([(0, 1), (0, 2), (1, 2)], 0)
+    scenes = [Scene(str(n), None, [(0, 0, 9, 9)] * 3, pairs) for n in range(photos)]
+    for _ in range(200):
+        probabilities = two_classes(*np.repeat(rng.random(photos) < 0.8, 3).astype(float))
+        scores = metrics.score(probabilities, scenes, ["x", "y"])
+        low, high = intervals.intervals(scores, probabilities, scenes)["accuracy"]
+        covered.append(low <= 80 <= high)
+        assert photos == 3 or high - low < 35
+    assert np.mean(covered) > 0.9

@@ -10,17 +10,14 @@ import pytest
 from helpers import ROOT, read_csv, toy_table, write_csv
 
 import train
-from socrel_kit import cli, models, runs
-from socrel_kit.words import word_lists
+from socrel_kit import runs
 
 STORED = ROOT / "tests" / "stored_runs"
 FINISHED = sorted(path.parent.name for path in STORED.glob("*/metrics.json"))
 STOPPED = sorted(path.name for path in STORED.glob("*halfway*"))
 
 
-@pytest.fixture(autouse=True)
-def whole_word_lists(monkeypatch):
-    monkeypatch.setattr(models, "word_lists", word_lists)
+pytestmark = pytest.mark.usefixtures("whole_word_lists")
 
 
 def probabilities(rows):
@@ -57,7 +54,7 @@ def test_a_finished_run_gives_the_same_probabilities(name):
 def test_a_stopped_run_takes_its_remaining_steps_to_the_same_end(name, tmp_path):
     run = shutil.copytree(STORED / name, tmp_path / "run")
     data = ["--data", str(old_table(tmp_path))] if "table" in name else []
-    cli.train(["--resume", "--out", str(run), "--device", "cpu", *data])
+    train.main(["--resume", "--out", str(run), "--device", "cpu", *data])
     before, after = (read_csv(folder / "history.csv") for folder in (STORED / name, run))
     assert len(after) > len(before) and after[: len(before)] == before
     whole = read_csv(STORED / "endings" / f"{name}-history.csv")

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -11,15 +12,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, flags, read_csv, script, tiny_config, toy_table, write_csv
+from helpers import ROOT, flags, read_csv, refused, script, tiny_config, toy_table, write_csv
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 from sklearn.metrics import average_precision_score
 
 import train
-from socrel_kit import cli, models, runs
-from socrel_kit.batches import batches
+from socrel_kit import models, runs
+from socrel_kit.batches import Loader
 from socrel_kit.config import configure
 from socrel_kit.errors import UserError
+from socrel_kit.scenes import Data, Scene
 from socrel_kit.toy import toy_world
 
 RESULTS = ["model.safetensors", "metrics.json", "predictions.csv", "history.csv"]
@@ -37,7 +40,7 @@ def command(table, out, model="trgat", **settings):
 @pytest.fixture(scope="module")
 def run(table, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "première run"
-    cli.train(command(table, out, dropout=0.1))
+    train.main(command(table, out, dropout=0.1))
     return out
 
 
@@ -45,22 +48,37 @@ def contents(folder, names=None):
     return {name: (folder / name).read_bytes() for name in names or sorted(os.listdir(folder))}
 
 
-def refused(capsys, args):
-    with pytest.raises(SystemExit) as caught:
-        cli.train([str(x) for x in args])
-    assert caught.value.code == 2
-    return capsys.readouterr().err
-
-
 def test_the_default_model_learns_the_toy_world():
     result = train.fit(configure(device="cpu"))
     assert result.metrics["test"]["accuracy"] > 90
 
 
+@pytest.mark.parametrize("model", ["consor", "consor-visual"])
+def test_consor_learns_what_a_pair_wears(model):
+    """The relation is the pair's colour. A third person wears the other, so the photo's mean colour
+    cannot tell which pair is which."""
+
+    def scene(n):
+        rng, photo = random.Random(n), Image.new("RGB", (96, 96), "grey")
+        label, loner = rng.randrange(2), rng.randrange(3)
+        boxes = [(32 * k + 2, 20, 32 * k + 30, 90) for k in range(3)]
+        for k, box in enumerate(boxes):
+            ImageDraw.Draw(photo).rectangle(box, ["red", "blue"][label != (k == loner)])
+        found = Scene(str(n), lambda: photo, boxes)
+        found.labels = {pair: 2 if loner in pair else label for pair in found.pairs}
+        return found
+
+    scenes = [scene(n) for n in range(80)]
+    splits = {"train": scenes[:48], "val": scenes[48:56], "test": scenes[56:]}
+    config = tiny_config(model, epochs=20, lr=3e-3)
+    result = train.fit(config, data=Data(["friends", "family", "no relation"], splits))
+    assert result.metrics["test"]["accuracy"] > 95  # always saying "no relation" gets 67
+
+
 def test_the_run_folder(run):
     assert {"config.json", "last.pt", "report.png", *RESULTS} < set(os.listdir(run))
     config, scores = (json.loads((run / f"{n}.json").read_text()) for n in ("config", "metrics"))
-    assert config["format"] == 1 and config["packages"]["torch"]
+    assert config["format"] == 2 and config["packages"]["torch"]
     header, *rows = read_csv(run / "predictions.csv")
     assert header == ["image", "a", "b", "label", *config["classes"]]
     assert len(rows) == scores["test"]["pairs"] and all(int(r[1]) < int(r[2]) for r in rows)
@@ -77,10 +95,10 @@ def test_the_run_folder(run):
 
 
 def test_frozen_pretrained_weights_are_named_and_not_stored(table, tmp_path):
-    cli.train(command(table, tmp_path, backbone="resnet18.a1_in1k", pretrained=True, epochs=1))
+    train.main(command(table, tmp_path, backbone="resnet18.a1_in1k", pretrained=True, epochs=1))
     assert not any("cnn" in name for name in load_file(tmp_path / "model.safetensors"))
     stored = json.loads((tmp_path / "metrics.json").read_text())["test"]
-    assert train.evaluate_run(tmp_path, {}).metrics["test"] == stored
+    assert train.evaluate_run(tmp_path, {"device": "cpu"}).metrics["test"] == stored
 
 
 def test_the_refit_changes_only_the_classifier():
@@ -95,8 +113,8 @@ def test_the_refit_changes_only_the_classifier():
 
 
 def test_the_seed_decides_the_result(table, run, tmp_path):
-    cli.train(command(table, tmp_path / "same", dropout=0.1))
-    cli.train(command(table, tmp_path / "other", dropout=0.1, seed=1))
+    train.main(command(table, tmp_path / "same", dropout=0.1))
+    train.main(command(table, tmp_path / "other", dropout=0.1, seed=1))
     assert contents(tmp_path / "same", RESULTS) == contents(run, RESULTS)
     assert contents(tmp_path / "other", RESULTS[:1]) != contents(run, RESULTS[:1])
 
@@ -104,7 +122,7 @@ def test_the_seed_decides_the_result(table, run, tmp_path):
 @pytest.mark.parametrize("model", ["trgat", "consor"])
 def test_stopped_before_any_write_it_resumes_to_the_same_end(model, table, tmp_path, monkeypatch):
     extra = dict(refit_epochs=2, epochs=1, dropout=0.1) if model == "trgat" else {}
-    cli.train(command(table, tmp_path / "whole", model, **extra))
+    train.main(command(table, tmp_path / "whole", model, **extra))
     replace, stops = Path.replace, 0
 
     def stop_at_a_write(draft, path):
@@ -115,9 +133,9 @@ def test_stopped_before_any_write_it_resumes_to_the_same_end(model, table, tmp_p
         return replace(draft, path)
 
     monkeypatch.setattr(Path, "replace", stop_at_a_write)
-    for allowed in (0, 1, 1, 2, 3, 2, 5, 99):  # noqa: B007
+    for allowed in (0, 1, 3, 4, 3, 2, 6, 99):  # noqa: B007
         try:
-            cli.train([*command(table, tmp_path / "cut", model, **extra), "--resume"])
+            train.main([*command(table, tmp_path / "cut", model, **extra), "--resume"])
         except SystemExit:
             stops += 1
     assert stops == 7 and contents(tmp_path / "cut", RESULTS) == contents(
@@ -132,28 +150,28 @@ def test_killed_outright_it_resumes_to_the_same_end(table, run, tmp_path):
             time.sleep(0.005)
         process.kill()
     assert not (tmp_path / "metrics.json").exists()
-    cli.train(["--resume", "--out", str(tmp_path)])
+    train.main(["--resume", "--out", str(tmp_path)])
     assert contents(tmp_path, RESULTS) == contents(run, RESULTS)
 
 
 def test_a_run_is_never_overwritten(table, run, tmp_path, monkeypatch, capsys):
     before = contents(run)
-    assert "--resume" in refused(capsys, command(table, run))
-    assert "epochs=2, not 5" in refused(capsys, ["--resume", "--out", run, "--epochs", 5])
-    assert "holds a run" in refused(capsys, ["--eval", run, "--out", run])
+    assert "--resume" in refused(capsys, train.main, *command(table, run))
+    assert "epochs=2, not 5" in refused(capsys, train.main, "--resume", "--out", run, "--epochs", 5)
+    assert "holds a run" in refused(capsys, train.main, "--eval", run, "--out", run)
     fewer = write_csv(table.with_name("fewer.csv"), read_csv(table)[:-1])
-    assert "data changed" in refused(capsys, ["--resume", "--out", run, "--data", fewer])
+    assert "data changed" in refused(capsys, train.main, "--resume", "--out", run, "--data", fewer)
     assert contents(run) == before
     monkeypatch.chdir(tmp_path)
     for resume in ([], [], ["--resume"]):
-        cli.train(["--data", str(table), *flags(epochs=1), *resume])
+        train.main(["--data", str(table), *flags(epochs=1), *resume])
     assert sorted(os.listdir("runs")) == ["trgat-pairs", "trgat-pairs-2"]
 
 
 def test_a_moved_run_evaluates_other_data_and_keeps_its_own_results(table, run, tmp_path):
     moved = Path(shutil.copytree(run, tmp_path / "moved"))
     header, *rows = read_csv(table)
-    cli.train(["--eval", str(moved), "--out", str(tmp_path / "again")])
+    train.main(["--eval", str(moved), "--device", "cpu", "--out", str(tmp_path / "again")])
     assert contents(tmp_path / "again", ["predictions.csv"]) == contents(run, ["predictions.csv"])
     rows = [row for row in rows if row[-2:] == ["no relation", "test"]]  # one class, one split
     result = train.evaluate_run(
@@ -172,15 +190,17 @@ def test_eval_on_a_table_without_splits_scores_only_photos_that_are_new(table, r
 
 
 def test_eval_refuses_another_level_or_unknown_classes(table, run, capsys):
-    assert "takes level from the run" in refused(capsys, ["--eval", run, "--level", "coarse"])
+    assert "level=fine, not coarse. --eval takes that from the run" in refused(
+        capsys, train.main, "--eval", run, "--level", "coarse"
+    )
     header, *rows = read_csv(table)
     other = write_csv(table.with_name("c.csv"), [header, [*rows[0][:-2], "rivals", "test"]])
-    assert "rivals" in refused(capsys, ["--eval", run, "--data", other])
+    assert "rivals" in refused(capsys, train.main, "--eval", run, "--data", other)
 
 
 def test_a_non_finite_loss_keeps_the_last_good_state(table, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(train, "learning_rate", lambda c, done, step: 1e30 if done >= 0.5 else 1e-3)
-    assert "not finite" in refused(capsys, command(table, tmp_path))
+    assert "not finite" in refused(capsys, train.main, *command(table, tmp_path))
     state = torch.load(tmp_path / "last.pt", weights_only=True)
     assert len(state["history"]) == 1 and all(x.isfinite().all() for x in state["weights"].values())
     assert train.evaluate_run(tmp_path, {}).metrics["test"]["pairs"] > 0
@@ -197,17 +217,19 @@ class Trap:
 def test_loading_a_run_executes_nothing_from_it(run, tmp_path, capsys):
     copy = Path(shutil.copytree(run, tmp_path / "copy"))
     torch.save({"weights": Trap(tmp_path / "ran")}, copy / "last.pt")
-    assert "last.pt is damaged" in refused(capsys, ["--resume", "--out", copy])
+    assert "last.pt is damaged" in refused(capsys, train.main, "--resume", "--out", copy)
     assert not (tmp_path / "ran").exists()
     text = (copy / "config.json").read_text()
     (copy / "config.json").write_text(text.replace("test_resnet", "local-dir:elsewhere"))
-    assert "unknown backbone" in refused(capsys, ["--eval", copy])
-    (copy / "config.json").write_text(text.replace('"format": 1', '"format": 2'))
-    assert "newer socrel" in refused(capsys, ["--eval", copy])
+    assert "unknown backbone" in refused(capsys, train.main, "--eval", copy)
+    (copy / "config.json").write_text(text.replace('"format": 2', '"format": 3'))
+    assert "newer socrel" in refused(capsys, train.main, "--eval", copy)
 
 
 def test_mistakes_in_settings_come_together(capsys):
-    message = refused(capsys, ["--set", "epocs=3", "lr=fast", "side=both", "dropout=1", "dim=-4"])
+    message = refused(
+        capsys, train.main, "--set", "epocs=3", "lr=fast", "side=both", "dropout=1", "dim=-4"
+    )
     for text in (
         "Did you mean epochs?",
         "lr=fast: expected a number",
@@ -216,10 +238,10 @@ def test_mistakes_in_settings_come_together(capsys):
         "above 0",
     ):
         assert text in message
-    assert "Did you mean consor?" in refused(capsys, ["--model", "ConSor2"])
-    assert "one size only" in refused(capsys, ["--set", "backbone=vit_base_patch16_224"])
-    assert "KEY=VALUE" in refused(capsys, ["--set", "lr"])
-    assert "not available" in refused(capsys, ["--device", "cuda:99"])
+    assert "Did you mean consor?" in refused(capsys, train.main, "--model", "ConSor2")
+    assert "one size only" in refused(capsys, train.main, "--set", "backbone=vit_base_patch16_224")
+    assert "KEY=VALUE" in refused(capsys, train.main, "--set", "lr")
+    assert "not available" in refused(capsys, train.main, "--device", "cuda:99")
 
 
 @pytest.mark.parametrize(("model", "name"), [("trgat", "resnet18.a1_in1k"), ("consor", "ViT-B-32")])
@@ -233,7 +255,7 @@ def test_a_model_that_cannot_be_downloaded_is_named(model, name, tmp_path):
 
 def test_users_text_stays_text(tmp_path):
     classes = ["=1+1", "$\\frac$", "_x", "@home", "no relation"]
-    cli.train(command(toy_table(tmp_path, classes=classes), tmp_path / "run", epochs=1))
+    train.main(command(toy_table(tmp_path, classes=classes), tmp_path / "run", epochs=1))
     header, *rows = read_csv(tmp_path / "run" / "predictions.csv")
     assert "'=1+1" in header and not any(cell[0] in "=@" for row in rows for cell in row)
 
@@ -241,10 +263,10 @@ def test_users_text_stays_text(tmp_path):
 def test_spawned_workers_load_the_same_batches(table):
     config, cpu = tiny_config(data=str(table)), torch.device("cpu")
     groups = [train.load_data(config).splits["train"][:2], toy_world(2).splits["train"]]
-    expected, before = list(batches(groups, config, cpu, "0")), multiprocessing.get_start_method()
+    expected, before = list(Loader(config, cpu)(groups, "0")), multiprocessing.get_start_method()
     multiprocessing.set_start_method("spawn", force=True)
     try:
-        loaded = list(batches(groups, tiny_config(workers=1), cpu, "0"))
+        loaded = list(Loader(tiny_config(workers=1), cpu)(groups, "0"))
     finally:
         multiprocessing.set_start_method(before, force=True)
     torch.testing.assert_close(
@@ -289,13 +311,14 @@ def test_a_photo_that_breaks_during_training_is_a_users_error(tmp_path):
         train.fit(config, data=data)
 
 
-@pytest.mark.parametrize(("model", "kept"), [("consor-visual", 0), ("socrel", 1)])
-def test_a_lucky_first_epoch_is_kept_only_by_a_model_that_selects(model, kept, monkeypatch):
-    scores = iter([90, 50])
-    monkeypatch.setattr(
-        train, "evaluate", lambda *_, **__: ({"mAP": next(scores), "accuracy": 0}, None)
-    )
-    trainer, weights = train.Trainer(tiny_config(model, epochs=2, average=0), toy_world(4)), []
+@pytest.mark.parametrize(
+    ("settings", "kept"), [({"settle": 0}, 0), ({"settle": 0.7}, 1), ({"select": "last"}, 2)]
+)
+def test_which_epoch_is_kept(settings, kept, monkeypatch):
+    scores = iter([90, 60, 50])
+    monkeypatch.setattr(train.Trainer, "validate", lambda _: {"mAP": next(scores), "accuracy": 0})
+    config = tiny_config("consor-visual", epochs=3, average=0, **settings)
+    trainer, weights = train.Trainer(config, toy_world(4)), []
     while not trainer.finished:
         trainer.run_epoch()
         weights.append(models.snapshot(trainer.model))
