@@ -1,41 +1,42 @@
-"""A trained run and a photo -> a relation graph, as text and as a picture.
+"""A photo -> who is with whom, and as what, in text and as a picture.
 
-python predict.py runs/socrel-pisc party.jpg --draw graph.png
+python predict.py party.jpg --draw graph.png
+python predict.py runs/mine party.jpg
 
     from predict import Predictor
-    print(Predictor("runs/socrel-pisc")("party.jpg"))
+    print(Predictor()("party.jpg"))
 """
 
-if __name__ == "__main__":  # ahead of the slow imports, so that --help answers at once
-    from socrel_kit import cli
+from socrel_kit import cli
 
-    raise SystemExit(cli.predict())
+cli.start(__name__, "socrel-predict", cli.predict_flags)
 
 import json
 import sys
-import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from data_prep import PISC_CLASSES
-from socrel_kit import models, runs
+from socrel_kit import examples, models, runs
+from socrel_kit.answers import Prediction, check_drawing
 from socrel_kit.batches import make_batch
 from socrel_kit.cache import Cache
-from socrel_kit.config import configure, pick_device
-from socrel_kit.detector import Detector, add_objects
-from socrel_kit.errors import UserError, refuse
-from socrel_kit.scenes import PHOTO_SUFFIXES, Box, Scene, scene_problems, whole_photo_size
+from socrel_kit.config import configure
+from socrel_kit.detector import Detector
+from socrel_kit.devices import pick_device
+from socrel_kit.errors import UserError, note, refuse
+from socrel_kit.folders import photos_below
+from socrel_kit.photos import read_photo
+from socrel_kit.registry import load_plugins
+from socrel_kit.scenes import Box, Scene, scene_problems
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+DEFAULT = "socrel-pisc"
 ZERO_SHOT = (
     "clip-zeroshot is untrained and weak: little better than chance on PISC, and uncalibrated. "
     "It ignores the boxes, so every pair gets the same answer."
@@ -43,87 +44,12 @@ ZERO_SHOT = (
 TOY = "This run learned from drawings of the toy world. Its answers on real photos mean nothing."
 
 
-@dataclass
-class Prediction:
-    scene: Scene
-    classes: list[str]
-    probabilities: np.ndarray  # (pairs, C), in the order of scene.pairs
-    words: dict[str, list[str]] = field(default_factory=dict)  # of ConSoR's prompts
-    attention: np.ndarray | None = None  # (pairs, L): where ConSoR's decoder looked
-
-    def as_dict(self) -> dict[str, Any]:
-        pairs = [
-            {
-                "a": a,
-                "b": b,
-                "relation": self.classes[p.argmax()],
-                "probabilities": dict(zip(self.classes, p.tolist())),
-            }
-            for (a, b), p in zip(self.scene.pairs, self.probabilities)
-        ]
-        words = {"words": self.words} if self.words else {}
-        return {"boxes": [list(box) for box in self.scene.boxes], "pairs": pairs} | words
-
-    def looked_at(self, pair: int) -> str:
-        """The patch that a pair attended to most, as shares of the photo."""
-        assert self.attention is not None
-        side = round(self.attention.shape[1] ** 0.5)
-        row, column = divmod(int(self.attention[pair].argmax()), side)
-        return f"looked most at {(column + 0.5) / side:.0%} across, {(row + 0.5) / side:.0%} down"
-
-    def __str__(self) -> str:
-        people = len(self.scene.boxes)
-        lines = [f"{self.scene.name}: {people} {'person' if people == 1 else 'people'}"]
-        if people < 2:
-            return f"{lines[0]}. A relation needs two, so there is none to tell."
-        for number, box in enumerate(self.scene.boxes):
-            lines.append(f"  person {number}: box {','.join(f'{x:g}' for x in box)}")
-        for number, ((a, b), p) in enumerate(zip(self.scene.pairs, self.probabilities)):
-            ranked = ", ".join(f"{self.classes[c]} {p[c]:.1%}" for c in np.argsort(-p))
-            lines.append(f"  {a} and {b}: {self.classes[p.argmax()]}  ({ranked})")
-            if self.attention is not None:
-                lines.append(f"    {self.looked_at(number)}")
-        lines += [f"  {name} words: {', '.join(words)}" for name, words in self.words.items()]
-        return "\n".join(lines)
-
-    def draw(self, path: str | Path | None = None) -> "Figure":
-        """The graph over the photo and, for ConSoR, where its three surest pairs looked."""
-        from matplotlib.figure import Figure  # slow to import, and needed only here
-
-        from socrel_kit import drawing
-
-        if (
-            path
-            and isinstance(self.scene.source, Path)
-            and Path(path).resolve() == self.scene.source.resolve()
-        ):
-            raise UserError(f"{path} is the photo itself. Draw to another file.")
-        photo, boxes = self.scene.open(at_least=1000)
-        pairs, best = self.scene.pairs, self.probabilities.argmax(1)
-        shown = np.argsort(-self.probabilities.max(1))[: 0 if self.attention is None else 3]
-        height = min(7 * photo.height / photo.width, 7) * (1.4 if len(shown) else 1) + 1
-        figure = Figure((7, height), layout="constrained")
-        grid = figure.add_gridspec(4 if len(shown) else 1, max(1, len(shown)))
-        main = figure.add_subplot(grid[:3, :])
-        drawing.draw_graph(main, photo, boxes, dict(zip(pairs, best)), self.classes)
-        for column, number in enumerate(shown):
-            assert self.attention is not None
-            ax, (a, b) = figure.add_subplot(grid[3, column]), pairs[number]
-            drawing.draw_attention(ax, photo, boxes, self.attention[number])
-            ax.set_title(f"{a} and {b}: {self.classes[best[number]]}", size=8, parse_math=False)
-        if self.words:
-            words = "; ".join(", ".join(some) for some in self.words.values())
-            figure.supxlabel(textwrap.fill(f"Prompt words: {words}", 110), size=8)
-        if path:
-            drawing.save(figure, Path(path))
-        return figure
-
-
 class Predictor:
-    """Loads a run folder, or "clip-zeroshot", once. Nothing of a photo is written to the cache."""
+    """Loads a trained model's name, a run folder or "clip-zeroshot", once. Nothing of a photo is
+    written to the cache."""
 
     def __init__(
-        self, run: str | Path, device: str = "auto", classes: Sequence[str] | None = None
+        self, run: str | Path = DEFAULT, device: str = "auto", classes: Sequence[str] | None = None
     ) -> None:
         self.device = pick_device(device)
         if str(run) == "clip-zeroshot" and not Path(run, "config.json").exists():
@@ -135,42 +61,45 @@ class Predictor:
             raise UserError("a run has its own classes; only clip-zeroshot takes others.")
         else:
             self.model, self.config, self.classes = runs.load_model(Path(run), device, False)
-        toy = TOY if self.config.data == "toy" else None
-        self.caution = ZERO_SHOT if self.config.family == "zeroshot" else toy
-        if self.caution:
-            print(f"note: {self.caution}", file=sys.stderr)
+        if self.config.model == "clip-zeroshot":
+            note(ZERO_SHOT)
+        elif self.config.data == "toy":
+            note(TOY)
 
     @cached_property
     def detector(self) -> Detector:
-        return Detector("Finding people without --box").to(self.device)
+        return Detector(self.device)
 
     @torch.no_grad()
     def __call__(
-        self, photo: str | Path, boxes: Sequence[Sequence[float]] | None = None
+        self,
+        photo: str | Path,
+        boxes: Sequence[Sequence[float]] | None = None,
+        min_size: float | None = None,
     ) -> Prediction:
-        """boxes are x1, y1, x2, y2 in pixels of the photo as shown; None finds the people."""
+        """boxes are x1, y1, x2, y2 in pixels of the photo as shown. Without them it finds the
+        people, and leaves out the minor ones: see Detector.people, where min_size=0 keeps all."""
         scene = Scene(Path(photo).name, Path(photo), [])
-        size = whole_photo_size(Path(photo))
+        scene.kept = read_photo(Path(photo), at_least=self.config.test_size)
+        found = Prediction(scene, self.classes, np.zeros((0, len(self.classes))))
         if boxes is None:
-            boxes = (
-                (self.detector.people(scene).double() * torch.tensor(size * 2))
-                .round(decimals=1)
-                .tolist()
-            )
-        scene.boxes = [tuple(map(float, box)) for box in boxes]
-        if len(set(scene.boxes)) < len(scene.boxes):
-            raise UserError(f"{photo}: a box is given twice. Give each person once.")
-        refuse(scene_problems(scene))
-        if not scene.pairs:
-            return Prediction(scene, self.classes, np.zeros((0, len(self.classes))))
-        if self.config.memory == "objects":
-            add_objects([scene], self.detector, Cache(0))
-        batch, _ = make_batch([scene], self.config)
-        is_consor = self.config.family == "consor" and self.config.memory == "patches"
-        out = self.model(batch.apply(lambda x: x.to(self.device)), explain=is_consor)
-        probabilities = self.model.probabilities(out.logits).cpu().numpy()
-        looked = out.attention["context"].cpu().numpy() if "context" in out.attention else None
-        return Prediction(scene, self.classes, probabilities, (out.words or [{}])[0], looked)
+            scene.boxes, found.left_out = self.detector.people(scene, min_size)
+        else:
+            scene.boxes = [tuple(map(float, box)) for box in boxes]
+            if len(set(scene.boxes)) < len(scene.boxes):
+                raise UserError(f"{photo}: a box is given twice. Give each person once.")
+            refuse(scene_problems(scene, scene.kept[1]))
+        if scene.pairs:
+            if self.config.memory == "objects":
+                self.detector.add_objects([scene], Cache(0, keep_photos=False))
+            batch, _ = make_batch([scene], self.config)
+            out = self.model(batch.to(self.device), explain=True)
+            found.probabilities = self.model.probabilities(out.logits).cpu().numpy()
+            if out.words:
+                found.words = out.words[0]
+            if "context" in out.attention and not scene.objects:  # so it looked at patches
+                found.attention = out.attention["context"].cpu().numpy()
+        return found
 
 
 def parse_box(text: str) -> Box:
@@ -181,44 +110,54 @@ def parse_box(text: str) -> Box:
     return x1, y1, x2, y2
 
 
+def printed(found: Prediction, args: Namespace, **more: str) -> str:
+    return json.dumps(more | found.as_dict()) if args.json else found.text(args.pairs)
+
+
 def predict_folder(folder: Path, args: Namespace) -> None:
     """A photo that cannot be read is reported at the end, and does not stop the others."""
-    photos = [p for p in sorted(folder.iterdir()) if p.suffix.lower() in PHOTO_SUFFIXES]
-    photos, problems = [p for p in photos if not p.name.startswith(".")], []
     if args.box:
         raise UserError("--box describes one photo. For a folder, leave it out.")
-    if not photos:
-        raise UserError(f"{folder} holds no photo ({' '.join(sorted(PHOTO_SUFFIXES))}).")
-    predictor = Predictor(args.run, args.device, args.classes)
-    _ = predictor.detector  # without the extra, say so once and not for every photo
-    for photo in photos:
+    if args.draw and Path(args.draw).is_file():
+        raise UserError(f"{args.draw} is a file. For a folder of photos, --draw names a folder.")
+    photos, problems = photos_below(folder), []
+    predictor = Predictor(args.run or DEFAULT, args.device, args.classes)
+    _ = predictor.detector  # if it cannot be had, say so once and not for every photo
+    for photo in tqdm(photos, unit="photo", leave=False):
+        name = photo.relative_to(folder).as_posix()
         try:
-            found = predictor(photo)
+            found = predictor(photo, min_size=args.min_size)
+            found.scene.name = name
+            tqdm.write(printed(found, args, image=name), file=sys.stdout)
+            if args.draw:
+                found.draw(Path(args.draw, f"{name}.png"))
         except UserError as error:
             problems.append(str(error))
-            continue
-        print(json.dumps({"image": photo.name} | found.as_dict()) if args.json else found)
-        if args.draw:
-            found.draw(Path(args.draw, f"{photo.name}.png"))
     refuse(problems)
 
 
-def main(args: Namespace) -> None:
+@cli.command
+def main(argv: list[str] | None) -> None:
+    args = cli.predict_flags(argv)
+    load_plugins(args.plugin)
     photo = Path(args.photo)
+    if args.run is None and (runs.locate(photo) / "config.json").exists():
+        raise UserError(f"{photo} is a model. Name a photo after it.")
     if photo.is_dir():
         return predict_folder(photo, args)
-    if args.draw and Path(args.draw).suffix.lower() not in (
-        ".png",
-        ".jpg",
-        ".jpeg",
-        ".pdf",
-        ".svg",
-    ):
-        raise UserError(f"--draw {args.draw}: name a .png, .jpg, .pdf or .svg file.")
+    if not photo.exists() and args.photo in examples.EXAMPLES:
+        photo = examples.example(args.photo)
+        note(examples.credit(args.photo))
+    if not photo.exists():  # these come before the model's slow start
+        raise UserError(f"{photo}: no such photo.")
+    if args.draw:
+        check_drawing(Path(args.draw), Scene(photo.name, photo, []))
     boxes = [parse_box(text) for text in args.box] if args.box else None
-    refuse(scene_problems(Scene(str(photo), photo, boxes or [])))  # before the model's slow start
-    whole_photo_size(photo)
-    found = Predictor(args.run, args.device, args.classes)(photo, boxes)
-    print(json.dumps(found.as_dict()) if args.json else found)
+    found = Predictor(args.run or DEFAULT, args.device, args.classes)(photo, boxes, args.min_size)
+    print(printed(found, args))
     if args.draw:
         found.draw(args.draw)
+
+
+if __name__ == "__main__":
+    main()

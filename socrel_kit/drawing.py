@@ -4,18 +4,20 @@ Names come from users, so text is drawn with parse_math=False: "$5 friends" stay
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, patheffects
+from matplotlib import colormaps, font_manager, patheffects
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch, Rectangle
 from PIL import Image
 
 from socrel_kit import toy
-from socrel_kit.files import atomically
+from socrel_kit.errors import note
+from socrel_kit.files import MARK, atomically
 from socrel_kit.scenes import Pair
 
 KNOWN = dict(zip(toy.CLASSES, [*toy.RIBBONS, "#8a8a8a"]))
@@ -26,6 +28,27 @@ def colours(classes: Sequence[str]) -> list[Any]:
     """The toy world's colour for a class of the same name, so that pictures agree."""
     spare = [*colormaps["Dark2"](range(1, 7)), *colormaps["tab20b"](range(0, 20, 2))]
     return [KNOWN.get(name, spare[n % len(spare)]) for n, name in enumerate(classes)]
+
+
+@cache
+def lettering(classes: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
+    """The classes' names as they can be drawn, and the options to draw them with: the usual font,
+    then any installed one that has a letter which it lacks."""
+    fonts, lacking = [], {ord(letter) for name in classes for letter in name}
+    installed = sorted(font_manager.fontManager.ttflist, key=lambda x: x.name != "DejaVu Sans")
+    for font in installed:
+        if lacking and font.style == "normal" and not font.name.startswith("Last Resort"):
+            has = lacking & font_manager.get_font(font.fname).get_charmap().keys()
+            fonts += [font.name] if has else []
+            lacking -= has
+    names = [name if len(name) <= 30 else f"{name[:29]}…" for name in classes]
+    unwritable = [n for n, name in enumerate(classes) if lacking & set(map(ord, name))]
+    for n in unwritable:
+        names[n] = f"class {n + 1}"
+    if unwritable:
+        key = ", ".join(f"{names[n]} is {classes[n]}" for n in unwritable)
+        note(f"no installed font has these names' letters (Noto Sans does), so in pictures {key}.")
+    return names, {"family": fonts, "parse_math": False, "size": 8}
 
 
 def draw_people(ax: Axes, photo: Image.Image, boxes: np.ndarray) -> np.ndarray:
@@ -53,10 +76,9 @@ def draw_graph(
     heads = np.stack([(boxes[:, 0] + boxes[:, 2]) / 2, boxes[:, 1]], axis=1)
     for pair, label in relations.items():
         left, right = sorted(map(tuple, heads[list(pair)]))
-        faint = classes[label] == "no relation"
-        style: dict[str, Any] = (
-            {"ls": ":", "lw": 0.9} if faint else {"lw": 2, "path_effects": OUTLINE, "zorder": 3}
-        )
+        style: dict[str, Any] = {"lw": 2, "path_effects": OUTLINE, "zorder": 3}
+        if classes[label] == "no relation":
+            style = {"ls": ":", "lw": 0.9}
         room = min(left[1], right[1]) > 0.12 * (right[0] - left[0])  # above the heads, if it fits
         bend = f"arc3,rad={-0.3 if room else 0.3}"
         arc = FancyArrowPatch(
@@ -64,14 +86,15 @@ def draw_graph(
         )
         lines[label] = ax.add_patch(arc)
     if lines:
+        names, options = lettering(tuple(classes))
         legend = ax.legend(
             [ax.plot([], [], color=palette[label], lw=3)[0] for label in sorted(lines)],
-            [f" {classes[label]}" for label in sorted(lines)],  # a leading _ would hide the entry
+            [f" {names[label]}" for label in sorted(lines)],  # a leading _ would hide the entry
             loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4, frameon=False, fontsize=8,
             handlelength=1, handletextpad=0.3, columnspacing=1, borderaxespad=0,
         )  # fmt: skip
         for text in legend.get_texts():
-            text.set_parse_math(False)
+            text.set(**options)
 
 
 def draw_attention(ax: Axes, photo: Image.Image, boxes: np.ndarray, weights: np.ndarray) -> None:
@@ -89,8 +112,9 @@ def draw_confusion(ax: Axes, counts: np.ndarray, classes: Sequence[str]) -> None
     for row, column in np.argwhere(counts) if len(classes) <= 20 else []:
         colour = "white" if shares[row, column] > 0.5 else "black"
         ax.text(column, row, counts[row, column], c=colour, size=7, ha="center", va="center")
-    ax.set_xticks(range(len(classes)), classes, rotation=40, ha="right", size=8, parse_math=False)
-    ax.set_yticks(range(len(classes)), classes, size=8, parse_math=False)
+    names, options = lettering(tuple(classes))
+    ax.set_xticks(range(len(classes)), names, rotation=40, ha="right", **options)
+    ax.set_yticks(range(len(classes)), names, **options)
     ax.set(xlabel="predicted", ylabel="true", title="test pairs")
 
 
@@ -116,6 +140,9 @@ def report(
 
 
 def save(figure: Figure, path: Path) -> None:
+    """The file is marked as ours, so that it may be replaced and is never taken for a photo."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    is_jpeg = path.suffix.lower() in (".jpg", ".jpeg")
+    mark: Any = {"pil_kwargs": {"comment": MARK}} if is_jpeg else {"metadata": {"Creator": MARK}}
     with atomically(path) as draft:
-        figure.savefig(draft, dpi=110, bbox_inches="tight")
+        figure.savefig(draft, dpi=110, bbox_inches="tight", **mark)

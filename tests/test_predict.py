@@ -10,10 +10,12 @@ from helpers import flags, read_csv, toy_table
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
+import predict
+import train
 from predict import Predictor
-from socrel_kit import cli, errors
 from socrel_kit.tables import read_table
 
+CPU = ["--device", "cpu"]  # as the runs were trained
 BOXES = ["--box", "10,10,100,150", "--box", "-5,20,200,170"]
 
 
@@ -26,12 +28,12 @@ def table(tmp_path_factory):
 def runs(table, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for model in ("trgat", "consor", "socrel"):
-        cli.train(["--data", str(table), "--out", str(folder / model), *flags(model, epochs=1)])
+        train.main(["--data", str(table), "--out", str(folder / model), *flags(model, epochs=1)])
     return folder
 
 
 def ask(capsys, *args):
-    cli.predict([str(x) for x in args])
+    predict.main([str(x) for x in args])
     return capsys.readouterr()
 
 
@@ -48,7 +50,7 @@ def test_probabilities_equal_those_of_the_run(model, table, runs, tmp_path, monk
     scene = read_table(table).splits["test"][0]
     boxes = [x for box in scene.boxes for x in ("--box", ",".join(map(str, box)))]
     printed = ask(
-        capsys, runs / model, scene.source, *boxes, "--json", "--draw", tmp_path / "g.png"
+        capsys, runs / model, scene.source, *boxes, "--json", "--draw", tmp_path / "g.png", *CPU
     )
     answer = json.loads(printed.out)
     header, *rows = read_csv(runs / model / "predictions.csv")
@@ -62,7 +64,7 @@ def test_probabilities_equal_those_of_the_run(model, table, runs, tmp_path, monk
         assert pair["probabilities"] == pytest.approx(expected, abs=1e-4)
         assert pair["relation"] == max(pair["probabilities"], key=pair["probabilities"].get)
     assert np.asarray(Image.open(tmp_path / "g.png")).std() > 10
-    words = {"trgat": 0, "consor": 4, "socrel": 1}[model]  # the word lists; the class names
+    words = {"trgat": 0, "consor": 4, "socrel": 0}[model]  # the word lists
     assert len(list(tmp_path.glob("cache/*"))) == words  # nothing that came from the photo
 
 
@@ -109,12 +111,12 @@ def test_wrong_paths_and_drawing_over_the_photo(table, runs, capsys):
     assert "the photo itself" in refused(capsys, runs / "trgat", photo, *BOXES, "--draw", photo).err
 
 
-def test_without_the_extra_it_says_how_to_install_it(table, runs, monkeypatch, capsys):
-    monkeypatch.setattr(errors, "find_spec", lambda name: None)
-    assert (
-        'pip install ".[detect]"'
-        in refused(capsys, runs / "trgat", table.with_name("fête 0.png")).err
-    )
+def test_a_photo_is_opened_once(table, runs, tmp_path, monkeypatch, capsys):
+    photo, opened, open_ = table.with_name("fête 0.png"), [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or open_(path))
+    ask(capsys, runs / "trgat", photo, "--draw", tmp_path / "g.png")
+    ask(capsys, runs / "trgat", photo, *BOXES, "--draw", tmp_path / "g.png")
+    assert opened == [photo, photo]
 
 
 def test_a_toy_run_says_so(table, runs, tmp_path, capsys):
@@ -139,5 +141,5 @@ def test_zero_shot_and_the_detector_on_a_folder(tmp_path, capsys):
     left, right = np.array(both["boxes"])
     assert left[0] < 256 < left[2] < 600 and 420 < right[0] < 768 < right[2]
     assert len(both["pairs"][0]["probabilities"]) == 6
-    assert nobody == {"image": "c none.png", "boxes": [], "pairs": []}
+    assert nobody == {"image": "c none.png", "boxes": [], "pairs": [], "groups": [], "left_out": []}
     assert sorted(os.listdir(tmp_path / "out")) == ["b two.JPG.png", "c none.png.png"]

@@ -1,0 +1,149 @@
+"""A photo whose people cannot be confused, over a card for each group.
+
+Badges stand in a row above the photo, so they cover no face and never each other; a line leads from
+each to its box. The cards show the people themselves, so there are no arcs to trace.
+Places are in inches from the top left.
+"""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import patheffects
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image, ImageOps
+
+from socrel_kit import drawing, palette
+from socrel_kit.scenes import Box, Scene, fractions
+
+PIXELS = 800  # of the photo, at least, if it has them
+WIDTH = 8.0
+BADGE = 0.34  # room for one
+CROP = 0.72, 0.96  # a person on a card: width and height
+ACROSS = 10  # people in a line of a card
+
+
+@dataclass
+class Card:
+    people: list[int]
+    title: str
+    remark: str = ""
+    colour: Any = "#8a8a8a"
+    doubtful: bool = False
+
+
+def outlined(person: int, width: float) -> dict[str, Any]:
+    edge = patheffects.withStroke(linewidth=width + 0.9, foreground=palette.ink(person))
+    return {"color": palette.colour(person), "lw": width, "path_effects": [edge]}
+
+
+def draw_badge(ax: Axes, person: int, x: float, y: float, size: float = 11) -> None:
+    disc = {"boxstyle": "circle,pad=0.25", "fc": palette.colour(person), "ec": "#222222"}
+    style: dict[str, Any] = {"ha": "center", "va": "center", "weight": "bold", "zorder": 5}
+    size *= 0.8 if person > 9 else 1
+    ax.text(x, y, str(person), c=palette.ink(person), size=size, bbox=disc, **style)
+
+
+def spread(wanted: np.ndarray, gap: float) -> np.ndarray:
+    """Places near the wanted ones and in their order, at least gap apart, within the width."""
+    order = wanted.argsort(kind="stable")
+    steps = gap * np.arange(len(wanted))
+    closed_up = wanted[order] - steps  # apart enough wherever this never falls
+    pushed_right = np.maximum.accumulate(closed_up)
+    pushed_left = np.minimum.accumulate(closed_up[::-1])[::-1]
+    middle = ((pushed_right + pushed_left) / 2).clip(gap / 2, WIDTH + gap / 2 - gap * len(wanted))
+    places = np.empty_like(wanted)
+    places[order] = middle + steps
+    return places
+
+
+def draw_photo(ax: Axes, photo: Image.Image, boxes: np.ndarray, minor: np.ndarray) -> float:
+    """Boxes are fractions of the photo. Gives the place below it."""
+    scale = min(WIDTH / photo.width, 7 / photo.height)
+    width, height = scale * photo.width, scale * photo.height
+    left, top = (WIDTH - width) / 2, BADGE + 0.12
+    ax.imshow(photo, extent=(left, left + width, top + height, top))
+    size, corner = np.array([width, height] * 2), np.array([left, top] * 2)
+    for x1, y1, x2, y2 in corner + minor * size:
+        ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, ec="white", ls=":", lw=1))
+    boxes = corner + boxes * size
+    heads = (boxes[:, 0] + boxes[:, 2]) / 2
+    gap = min(BADGE, WIDTH / max(1, len(boxes)))
+    for person, (x, (x1, y1, x2, y2)) in enumerate(zip(spread(heads, gap), boxes)):
+        ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, **outlined(person, 2)))
+        foot = np.clip(x, 0.8 * x1 + 0.2 * x2, 0.2 * x1 + 0.8 * x2)  # below its own badge
+        line = [x, foot, foot], [BADGE / 2, top, y1]
+        ax.plot(*line, marker="v", markevery=[2], ms=5, **outlined(person, 1.6))
+        draw_badge(ax, person, x, BADGE / 2, 11 * gap / BADGE)
+    return top + height + 0.12
+
+
+def portrait(photo: Image.Image, box: np.ndarray) -> Image.Image:
+    """The top of a box, where the face tends to be, in the shape of a card's place for it."""
+    x1, y1, x2, y2 = box * np.tile(photo.size, 2)
+    bottom = min(y2, y1 + (x2 - x1) * CROP[1] / CROP[0])
+    crop = photo.crop((int(x1), int(y1), max(int(x1) + 1, int(x2)), max(int(y1) + 1, int(bottom))))
+    return ImageOps.pad(crop, (96, 128), color="#dddddd")
+
+
+def draw_card(
+    ax: Axes, card: Card, photo: Image.Image, boxes: np.ndarray, top: float, lettering: dict
+) -> float:
+    """The frame is dashed if the answer is in doubt. Gives the place below the card."""
+    y = top + 0.08
+    ax.text(0.14, y, card.title, lettering | {"size": 12, "weight": "bold"}, va="top")
+    y += 0.26
+    for line in textwrap.wrap(card.remark, 110):
+        ax.text(0.14, y, line, lettering | {"size": 9}, va="top")
+        y += 0.19
+    width, height = CROP
+    for n, person in enumerate(card.people):
+        row, column = divmod(n, ACROSS)
+        x1, y1 = 0.14 + column * (width + 0.06), y + row * (height + 0.06)
+        ax.imshow(portrait(photo, boxes[person]), extent=(x1, x1 + width, y1 + height, y1))
+        ax.add_patch(Rectangle((x1, y1), width, height, fill=False, **outlined(person, 2)))
+        draw_badge(ax, person, x1 + 0.13, y1 + height - 0.13, size=9)
+    bottom = y + math.ceil(len(card.people) / ACROSS) * (height + 0.06) + 0.04
+    frame: dict[str, Any] = {"ec": card.colour, "lw": 2, "ls": "--" if card.doubtful else "-"}
+    ax.add_patch(Rectangle((0.02, top), WIDTH - 0.04, bottom - top, fill=False, **frame))
+    return bottom + 0.1
+
+
+def numbered(
+    scene: Scene,
+    cards: Sequence[Card] = (),
+    left_out: Sequence[Box] = (),
+    notes: Sequence[str] = (),
+    looks: Mapping[str, np.ndarray] | None = None,
+    lettering: dict[str, Any] | None = None,
+) -> Figure:
+    """looks holds attention over the patches, by its caption."""
+    photo, boxes = scene.open(at_least=PIXELS)
+    lettering = lettering or {}
+    figure = Figure()
+    ax = figure.add_axes((0, 0, 1, 1))
+    y = draw_photo(
+        ax, photo, boxes, fractions(left_out, scene.kept[1] if scene.kept else photo.size)
+    )
+    for card in cards:
+        y = draw_card(ax, card, photo, boxes, y, lettering)
+    for line in (line for note in notes for line in textwrap.wrap(note, 110)):
+        ax.text(0.04, y, line, lettering | {"size": 9}, va="top")
+        y += 0.2
+    for n, (caption, weights) in enumerate((looks or {}).items()):
+        inset = ax.inset_axes(
+            (n * WIDTH / 3, y + 0.25, WIDTH / 3 - 0.1, 1.8), transform=ax.transData
+        )
+        # By its logarithm, or one peak would leave all the rest black.
+        drawing.draw_attention(inset, photo, boxes[:0], np.log(weights + 1e-6))
+        inset.set_title(f"looked at for {caption}", **lettering)
+    y += 2.1 if looks else 0
+    ax.set(xlim=(0, WIDTH), ylim=(y, 0))
+    ax.set_axis_off()
+    figure.set_size_inches(WIDTH, y)
+    return figure
