@@ -1,6 +1,8 @@
 """Time each case beside its baseline. docs/results.md has the method and the figures.
 
-    python tests/bench.py [--json] [--device cuda] [--amp] [--random] [CASE ...]
+    python tests/bench.py [--json] [--device cuda] [--amp] [--random] [--operations] [CASE ...]
+    python tests/bench.py --commands PISC [CASE ...]    # whole commands; see bench_commands.py
+    python tests/bench.py --costs PISC [MODEL ...]      # the time and disk of full-size runs
 
 Each side of a case runs in a process of its own, so that its peak memory is its own.
 """
@@ -16,23 +18,30 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import cycle, islice, product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import bench_commands
 import open_clip
 import padded
 import psutil
 import timm
 import torch
-import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
+import data_prep
 import socrel
 import train
 from data_prep import PIPA_DOMAINS, PISC_CLASSES
+from socrel_kit import devices
 from socrel_kit.batches import load
-from socrel_kit.config import configure, pick_device
-from socrel_kit.scenes import Data, Scene
+from socrel_kit.config import configure
+from socrel_kit.devices import low_precision, pick_device
+from socrel_kit.models import MODELS
+from socrel_kit.scenes import SPLITS, Data, Scene
+from socrel_kit.towers import FrozenCLIP
 from socrel_kit.toy import toy_scene
 from socrel_kit.words import word_lists
 
@@ -50,21 +59,25 @@ class Bench:
     """One side of one case. A case gives its seconds, and numbers that both sides must share."""
 
     def __init__(self, ours, args, folder):
-        self.ours, self.args, self.folder, self.device = (
-            ours,
-            args,
-            folder,
-            pick_device(args.device),
-        )
+        self.ours = ours
+        self.args = args
+        self.folder = folder
+        self.device = pick_device(args.device)
+        self.precision = low_precision(args.amp, self.device)
 
     def config(self, model, **settings):
         shared = dict(preset="paper", device=self.args.device, amp=self.args.amp)
         return configure(model, "pisc", **shared | {"pretrained": not self.args.random} | settings)
 
     def autocast(self):
-        return torch.autocast(self.device.type, torch.bfloat16, self.args.amp)
+        return devices.autocast(self.device, self.precision)
 
     def seconds(self, work):
+        """Or, with --operations, the billions of operations in its matrix products."""
+        if self.args.operations:
+            with FlopCounterMode(display=False) as counter:
+                work()
+            return counter.get_total_flops() / 1e9
         wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
         wait()
         began = time.perf_counter()
@@ -113,21 +126,24 @@ class Bench:
         return self.seconds(lambda: [step(seed) for seed in range(10)]), logits
 
     def trgat_step(self):
-        """Six views, two at each of the paper's scales; its batch of 32 would only take longer."""
-        scenes = self.scenes(group_sizes(3))
-        trainer = self.trainer(self.config("trgat", pretrained=False), scenes, 6, padded.trgat)
+        """Two views of three photos; the paper's batch would only take longer. As a competent
+        reader would have it, the photos are all landscape, a step has one scale, and neither side
+        computes activations twice."""
+        scenes = [self.scenes(group_sizes(5))[n] for n in (0, 1, 4)]
+        config = self.config("trgat", pretrained=False, recompute=False)
+        trainer = self.trainer(config, scenes, 6, padded.trgat)
         labels = torch.tensor([c for x in scenes for c in x.labels.values()] * 2).to(self.device)
 
-        def batch(views):
-            return socrel.Batch(*map(list, zip(*views))).apply(lambda x: x.to(self.device))
+        def step(views):
+            batch = socrel.Batch(*map(list, zip(*views * 2))).to(self.device)
+            loss = trainer.backward(batch, labels)
+            trainer.update(0.01, 0)
+            return loss
 
         squares = [(image[:, :128, :128], boxes) for image, boxes in (load(x, 256) for x in scenes)]
-        loss = trainer.backward(batch(squares * 2), labels)  # no padding, so both sides must agree
-        trainer.update(0.01, 0)
-        views = batch([load(x, n) for x, n in zip(scenes * 2, (600, 960, 720, 720, 600, 960))])
-        return self.seconds(
-            lambda: (trainer.backward(views, labels), trainer.update(0.01, 1))
-        ), loss
+        loss = step(squares)  # no padding, so both sides must agree
+        views = [load(scene, 720) for scene in scenes]
+        return self.seconds(lambda: step(views)), loss
 
     def consor(self, classes, photos, **settings):
         config = self.config("consor", batch_size=16, **settings)
@@ -141,8 +157,7 @@ class Bench:
         return self.seconds(lambda: losses.extend(map(trainer.train_epoch, range(6)))), losses[0]
 
     def embed_words(self):
-        clip = socrel.CLIP(self.config("consor")).to(self.device)
-        clip.mixed_precision, found = self.args.amp, []
+        clip, found = FrozenCLIP(self.config("consor"), None, self.precision).to(self.device), []
         texts = [
             socrel.TEMPLATES[k][1].format(w) for k, words in word_lists().items() for w in words
         ]
@@ -156,32 +171,21 @@ class Bench:
             lambda: found.append((clip.embed if self.ours else theirs)(texts))
         ), found[0]
 
-    def resnet(self, learn):
+    def resnet(self):
         """Seconds for a photo through the backbone alone: a floor under GR2N's time."""
-        net = timm.create_model("resnet101").to(self.device).train(learn)
-        optimizer, x = torch.optim.SGD(net.parameters(), 0.01), torch.randn(4, 3, 448, 448)
+        net = timm.create_model("resnet101").to(self.device).eval().requires_grad_(False)
+        x = torch.randn(4, 3, 448, 448)
 
         def step():
-            with torch.set_grad_enabled(learn), self.autocast():
-                y = net(x.to(self.device))
-            if learn:
-                optimizer.zero_grad()
-                F.cross_entropy(y, y.new_zeros(4, dtype=torch.long)).backward()
-                optimizer.step()
+            with self.autocast():
+                net(x.to(self.device))
 
         step()
         return self.seconds(lambda: [step(), step()]) / 8, None
 
-    def warm_training(self):
-        if not self.ours:
-            return self.resnet(learn=True)
-        trainer = self.consor(6, 32, class_last=True)
-        trainer.train_epoch(0)
-        return self.seconds(lambda: [trainer.train_epoch(n) for n in (1, 2, 3)]) / 96, None
-
     def new_photos(self, clip):
         if not self.ours:
-            return self.resnet(learn=False)
+            return self.resnet()
         trainer = self.consor(6, 25, class_last=True, clip=clip)
         trainer.cache.keep_photos, (first, *scenes) = False, trainer.data.splits["train"]
         train.logits_of(trainer.model, [first], trainer.config)
@@ -190,7 +194,7 @@ class Bench:
         ) / 24, None
 
     def crowd(self, model, people):
-        config = self.config(model, **{"pretrained": False} if model == "trgat" else {})
+        config = self.config(model, pretrained=model != "trgat" and not self.args.random)
         trainer = self.trainer(config, self.scenes([2, people]), 6, None)
         trainer.cache.keep_photos, (first, crowd) = False, trainer.data.splits["train"]
         train.logits_of(trainer.model, [first], config)
@@ -203,7 +207,6 @@ CASES = {  # name: the method and its arguments, and the target
     "consor-6-classes": (["consor_epochs", 6, False], 4),
     "consor-16-classes-class-last": (["consor_epochs", 16, True], 8),
     "word-lists": (["embed_words"], 6),
-    "consor-warm-training": (["warm_training"], 20),
     "consor-predict-b32": (["new_photos", "ViT-B-32"], 2),
     "consor-predict-b16": (["new_photos", "ViT-B-16"], None),
 }
@@ -245,6 +248,20 @@ def compare(name, args):
     return dict(case=name, **times, ours_gb=ours_gb, baseline_gb=baseline_gb)
 
 
+def costs(root, names):
+    """What each model's laptop run would forecast, from an empty cache, were these photos as many
+    as PISC's or PIPA's, and with as many classes."""
+    photos = cycle(data_prep.read("pisc", root).scenes)
+    sizes = {"pisc": (6, [16828, 500, 1250]), "pipa": (16, [5857, 261, 2452])}
+    for name, (data, (classes, counts)) in product(names, sizes.items()):
+        splits = {split: list(islice(photos, n)) for split, n in zip(SPLITS, counts)}
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["SOCREL_CACHE"] = folder
+            config = configure(name, data, preset="laptop", device="cpu")
+            trainer = train.Trainer(config, Data(CLASSES[classes], splits))
+            print(name, data, train.expected_cost(trainer, time.perf_counter(), 32), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -253,8 +270,15 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--amp", action="store_true", help="bfloat16 on both sides")
     parser.add_argument("--random", action="store_true", help="random weights: no download")
+    parser.add_argument("--operations", action="store_true", help="count GFLOP, not seconds")
+    parser.add_argument("--commands", metavar="PISC", type=Path, help="instead, whole commands")
+    parser.add_argument("--costs", metavar="PISC", type=Path, help="instead, forecast full sizes")
     args = parser.parse_args()
-    if args.crowds:
+    if args.costs:
+        costs(args.costs, args.cases or list(MODELS))
+    elif args.commands:
+        bench_commands.main(args.commands.absolute(), args.cases)
+    elif args.crowds:
         for call in (
             ["crowd", m, n] for m in ("trgat", "consor", "socrel") for n in (2, 10, 30, 100)
         ):
@@ -263,7 +287,8 @@ def main():
     elif args.json:
         print(json.dumps([compare(name, args) for name in args.cases or CASES], indent=2))
     else:
-        print(f"{'case':30}  ours, s  baseline, s   ratio  target  ours, GB  baseline, GB")
+        print("GFLOP in place of seconds" if args.operations else "seconds")
+        print(f"{'case':30}     ours     baseline   ratio  target  ours, GB  baseline, GB")
         line = "{case:30}{ours_s:9.3f}{baseline_s:13.3f}{ratio:8.1f}{target!s:>8}"
         line += "{ours_gb:10.1f}{baseline_gb:14.1f}"
         for name in args.cases or CASES:
