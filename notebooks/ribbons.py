@@ -60,12 +60,13 @@ def toy_batches(name, count, size=8):
 
 
 class Mind(nn.Module):
-    """socrel.Reasoner, fed with ribbons in place of pixels."""
+    """socrel.Reasoner, or a rival's, fed with ribbons in place of pixels."""
 
-    def __init__(self, classes=len(toy.CLASSES), dim=32, **settings):  # noqa: B008
+    def __init__(self, classes=len(toy.CLASSES), dim=32, reasoner=socrel.Reasoner, **settings):  # noqa: B008
         super().__init__()
-        self.node, self.edge = nn.Linear(classes, dim), nn.Linear(classes, dim)
-        self.reasoner = socrel.Reasoner(socrel.Settings(dim=dim, heads=4, **settings), classes)
+        self.node = nn.Linear(classes, dim)
+        self.edge = nn.Linear(classes, dim)
+        self.reasoner = reasoner(socrel.Settings(dim=dim, heads=4, **settings), classes)
 
     def forward(self, batch):
         return self.reasoner(self.node(batch.nodes), self.edge(batch.edges), batch.graph)

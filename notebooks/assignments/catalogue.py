@@ -33,7 +33,7 @@ ASSIGNMENTS = {
              "The factor (1 - p)^γ is part of the loss: do not detach it."),
         ],
         "inverse_frequency": [
-            ("(counts > 0).sum()", "classes", "Count only the classes that are present."),
+            ("present.sum()", "classes", "Count only the classes that are present."),
         ],
     },
     2: {
@@ -45,7 +45,7 @@ ASSIGNMENTS = {
             ("softmax(dim)", "softmax(-1)", "The softmax runs over the last axis, not over dim."),
         ],
         "weigh": [
-            ("(weights[:, :, None] * x.unflatten(1, (weights.shape[1], -1))).flatten(1)",
+            ("(weights[:, :, None] * slices).flatten(1)",
              "weights.repeat(1, x.shape[1] // weights.shape[1]) * x",
              "The heads are interleaved. Head 0 owns the first D / H channels."),
         ],
@@ -103,7 +103,8 @@ ASSIGNMENTS = {
         ],
         "TRGAT.loss": [
             ("known.sum().clamp(min=1)", "len(labels)", "Divide by the labelled pairs only."),
-            ("(weights * each)", "each", "Unlabelled pairs or the class weights are ignored."),
+            ("known * focal_loss", "focal_loss", "Unlabelled pairs must not count."),
+            ("class_weights[labels] * each", "each", "The class weights are ignored."),
             ("s.contrast * ", "", "λ is missing from Eq. 12."),
             ("out.people.chunk(2)", "out.people[::2], out.people[1::2]",
              "The views are not interleaved: the first half of the rows is the first view."),
@@ -112,9 +113,9 @@ ASSIGNMENTS = {
     5: {
         "Gate.share": [("/ self.tau", "", "Eq. 2 divides α by τ.")],
         "Gate.forward": [
-            ("self.share() * side + (1 - self.share()) * clip",
-             "(1 - self.share()) * side + self.share() * clip", "μ is the side network's share."),
-            ("F.layer_norm(clip, clip.shape[-1:])", "clip", "Normalise CLIP's state first."),
+            ("mu * side + (1 - mu) * clip", "(1 - mu) * side + mu * clip",
+             "μ is the side network's share."),
+            ("standardise(clip)", "clip", "Standardise CLIP's state first."),
             ("self.share()", "self.share().item()", "μ became a plain number, so α cannot learn."),
         ],
         "Branch.forward": [
@@ -127,18 +128,18 @@ ASSIGNMENTS = {
              "[people[graph.target], people[graph.source]]", "The edge's source comes first."),
         ],
         "ContextDecoder.forward": [
-            ("pairs + seen[edges]", "seen[edges]", "The residual around the attention is missing."),
-            ("self.norm(pairs)", "pairs", "Normalise the queries before the attention."),
+            ("edges + seen", "seen", "The residual around the attention is missing."),
+            ("self.norm(edges)", "edges", "Normalise the queries before the attention."),
             ("memory, padding,", "memory, None,", "The memory's padding is not masked."),
         ],
         "GlobalFusion.forward": [
-            ("z * pairs + (1 - z) * summary", "(1 - z) * pairs + z * summary",
+            ("z * edges + (1 - z) * summary", "(1 - z) * edges + z * summary",
              "z is the pair's share."),
         ],
     },
     6: {
         "cosine": [
-            ("F.normalize(full_precision(b), dim=-1)", "b", "Only one vector is normalised."),
+            ("F.normalize(b.to(a.dtype), dim=-1)", "b", "Only one vector is normalised."),
             ("dim=-1", "dim=1", "Normalise along the last axis; F.normalize defaults to axis 1."),
         ],
         "top_words": [
@@ -157,7 +158,7 @@ ASSIGNMENTS = {
         ],
         "contrast_with_prompts": [
             ("scale * ", "", "The scale is missing."),
-            ("cosine(pairs[:, None], prompts)", "(pairs[:, None] * prompts).sum(-1)",
+            ("cosine(edges[:, None], prompts)", "(edges[:, None] * prompts).sum(-1)",
              "These are dot products, not cosines."),
         ],
     },

@@ -28,13 +28,16 @@ from cases import outcome
 from catalogue import ASSIGNMENTS, EXTENSIONS
 from properties import PROPERTIES
 
-from socrel_kit import cli, runs
+from socrel_kit import cli, files
 from socrel_kit.errors import UserError
 
 POINTS = {"shape": 1, "values": 3, "gradients": 2}
 EDITED = ["socrel.py", "socrel_kit/metrics.py"]
 AS_THEY_ARE = [
-    *(ROOT / "socrel_kit" / f"{name}.py" for name in ("__init__", "errors", "scenes", "toy")),
+    *(
+        ROOT / "socrel_kit" / f"{name}.py"
+        for name in ("__init__", "errors", "photos", "rivals", "scenes", "toy")
+    ),
     *(HERE / f"{name}.py" for name in ("cases", "properties", "check")),
     HERE.parent / "ribbons.py",
 ]
@@ -43,6 +46,7 @@ PACKAGES = [
     "torchvision",
     "numpy",
     "pillow",
+    "pillow-heif",
     "matplotlib",
     "scikit-learn",
     "pytest",
@@ -108,7 +112,7 @@ def answer_key(number, seed):
 
 def make(number, folder, seed=0):
     """A folder that stands alone, with this and all later assignments' functions blanked."""
-    if runs.is_taken(folder):
+    if files.is_taken(folder):
         raise UserError(f"{folder} is not empty, and may hold someone's work. Name another.")
     (folder / "socrel_kit").mkdir(parents=True)
     messages = {
@@ -161,7 +165,7 @@ def grade(number, submissions, out, seconds=120):
     folders = [p for p in folders if single or not p.name.startswith((".", "__"))]
     if not folders:
         raise UserError(f"{submissions} holds no student's folder. Unzip each into its own.")
-    if runs.is_taken(out):
+    if files.is_taken(out):
         raise UserError(f"{out} is not empty, and may hold marks. Name another.")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         template = Path(scratch, "template")
@@ -174,11 +178,11 @@ def grade(number, submissions, out, seconds=120):
                 {t["name"]: t["score"] for t in result["tests"]},
             )
             place.mkdir(parents=True, exist_ok=True)
-            runs.write_json(place / "results.json", result)
+            files.write_json(place / "results.json", result)
             rows.append([folder.name, result["score"], sum(parts.values()), result["output"]])
             print(*rows[-1], flush=True)
             rows[-1] += [scores.get(part, 0) for part in parts]
-            runs.write_csv(out / "grades.csv", rows)
+            files.write_csv(out / "grades.csv", rows)
     for file in [] if single else submissions.glob("*.zip"):
         print(f"not graded: {file.name}. Unzip it into a folder.")
 
