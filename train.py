@@ -232,11 +232,11 @@ class Trainer:
         All its randomness comes from the seed and the epoch, so resuming needs no stored generator.
         """
         seed = f"{self.config.seed}/{epoch}"
-        me, many = processes.rank(), processes.count()
+        me = processes.rank()
         scenes = list(self.data.splits["train"])
         random.Random(seed).shuffle(scenes)
         groups = in_groups(scenes, self.config.batch_size)
-        mine = [group[me::many] or group[:1] for group in groups]  # idle, it would stall the others
+        mine = [processes.my_share(group) for group in groups]
         steps_before = (epoch - self.phases.index(self.phase)) * len(groups)
         steps = self.phases.count(self.phase) * len(groups)
 
@@ -318,14 +318,13 @@ class Trainer:
 def expected_cost(trainer: Trainer, began: float, most_photos: int = 128) -> str:
     """Rehearse steps and scoring on a few photos, before any training and leaving no trace."""
     c, model, splits = trainer.config, trainer.model, trainer.data.splits
-    me, many = processes.rank(), processes.count()
 
     def score(scenes: Sequence[Scene]) -> None:
         logits_of(model, scenes, c, loader=trainer.loader)
 
     def step(scenes: Sequence[Scene]) -> None:
         model.train()
-        groups = [group[me::many] or group[:1] for group in in_groups(scenes, c.batch_size)]
+        groups = [processes.my_share(group) for group in in_groups(scenes, c.batch_size)]
         for batch, labels in trainer.loader(groups, f"{c.seed}/0"):
             trainer.backward(batch, labels)
             trainer.update(rate=0, steps_done=0)
@@ -378,9 +377,8 @@ class Result:
 
 
 def read_data(c: Config, splits: Sequence[str] = SPLITS) -> Data:
-    return data_prep.read(
-        c.data, c.root, c.level, splits, c.toy_photos, rules_of(c), c.cache_gb > 0
-    )
+    remember = c.cache_gb > 0
+    return data_prep.read(c.data, c.root, c.level, splits, c.toy_photos, rules_of(c), remember)
 
 
 def made_ready(data: Data, c: Config) -> Data:

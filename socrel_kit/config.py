@@ -10,18 +10,8 @@ from socrel_kit.settings import MACHINE, Config, checked
 DATA = {"data", "level", "skip_missing"}
 LOOP = {"model", "preset", "toy_photos", "seed", "amp", "batch_size", "test_size"}
 ALWAYS = MACHINE | DATA | LOOP
-STEPS = {
-    "epochs",
-    "optimizer",
-    "lr",
-    "weight_decay",
-    "warmup",
-    "clip_grad",
-    "average",
-    "select",
-    "balance",
-    "settle",
-}
+OPTIMISER = {"optimizer", "lr", "weight_decay", "warmup", "clip_grad", "average"}
+STEPS = OPTIMISER | {"epochs", "balance", "select", "settle"}
 
 
 def settings_read(config: Config) -> set[str]:

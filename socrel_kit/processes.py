@@ -35,6 +35,12 @@ def joined(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def my_share(batch: list[Item]) -> list[Item]:
+    """This process's photos of a training batch. Left with none it would stall the others, so it
+    then repeats one, which whole_batch does not count."""
+    return batch[rank() :: count()] or batch[:1]
+
+
 def from_all(item: Item) -> list[Item]:
     """Every process's item, by rank."""
     items = [item] * count()
