@@ -8,12 +8,14 @@ from socrel_kit import cli
 
 cli.start(__name__, "socrel-train", cli.train_flags)
 
+import gc
 import math
 import os
 import random
 import textwrap
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,17 +30,18 @@ from tqdm import tqdm
 
 import data_prep
 import socrel
-from socrel_kit import compare, devices, metrics, models, processes, runs, scoreboard, seen
+from socrel_kit import compare, devices, metrics, models, processes, runs, scoreboard, seen, series
 from socrel_kit.batches import Loader, in_groups
 from socrel_kit.cache import Cache
-from socrel_kit.config import configure, describe
+from socrel_kit.config import configure, describe, name_of
 from socrel_kit.copies import identify
 from socrel_kit.detector import Detector
 from socrel_kit.errors import UserError, refuse
-from socrel_kit.files import check_may_draw, write_json
+from socrel_kit.files import check_may_draw, check_may_replace, write_json
 from socrel_kit.fingerprints import classes_of, fingerprint
-from socrel_kit.forecast import Work, forecast, rehearse
+from socrel_kit.forecast import expected_cost
 from socrel_kit.intervals import intervals
+from socrel_kit.papers import TABLES
 from socrel_kit.registry import load_plugins
 from socrel_kit.scenes import SPLITS, Data, Scene
 from socrel_kit.settings import MACHINE, Config, checked
@@ -256,10 +259,13 @@ class Trainer:
         for name, average in self.average.items():
             self.learning[name].data, self.average[name] = average, self.learning[name].data
 
+    def logits(self, scenes: Sequence[Scene], progress: bool = False) -> Tensor:
+        return logits_of(self.model, scenes, self.config, progress, self.loader)
+
     def validate(self) -> dict[str, Any]:
         """Fit the temperature, and score the validation split."""
         scenes = self.data.splits["val"]
-        logits = logits_of(self.model, scenes, self.config, self.progress, self.loader)
+        logits = self.logits(scenes, self.progress)
         labels = torch.from_numpy(metrics.labels_of(scenes))
         self.model.temperature.copy_(calibrate(logits, labels, len(scenes)))
         return metrics.score(self.model.probabilities(logits).numpy(), scenes, self.data.classes)
@@ -315,52 +321,6 @@ class Trainer:
         self.average = {name: x.to(self.device) for name, x in state["average"].items()}
 
 
-def expected_cost(trainer: Trainer, began: float, most_photos: int = 128) -> str:
-    """Rehearse steps and scoring on a few photos, before any training and leaving no trace."""
-    c, model, splits = trainer.config, trainer.model, trainer.data.splits
-
-    def score(scenes: Sequence[Scene]) -> None:
-        logits_of(model, scenes, c, loader=trainer.loader)
-
-    def step(scenes: Sequence[Scene]) -> None:
-        model.train()
-        groups = [processes.my_share(group) for group in in_groups(scenes, c.batch_size)]
-        for batch, labels in trainer.loader(groups, f"{c.seed}/0"):
-            trainer.backward(batch, labels)
-            trainer.update(rate=0, steps_done=0)
-
-    def sample(scenes: list[Scene]) -> list[Scene]:
-        count = min(len(scenes), most_photos, max(16, len(scenes) // 50))
-        return random.Random(0).sample(scenes, count)
-
-    weights = models.snapshot(model)
-    scored = splits["val"] + splits["test"]
-    phases = trainer.phases
-    with devices.seeded(0, trainer.device):
-        visit = step if trainer.takes_steps else score
-        visit(splits["train"][:2])  # what happens only once, such as embedding the word lists
-        scoring = rehearse(score, sample(scored), trainer.cache)
-        learning = rehearse(visit, sample(splits["train"]), trainer.cache)
-    models.restore(model, weights)
-    trainer.begin_phase("train")
-
-    views = trainer.loader.views
-    visits = phases.count("train") + phases.count("refit") / 2 if trainer.parameters else 0
-    if not trainer.takes_steps:
-        learning.seconds *= 2.2  # solving takes a little longer than reading the features
-    different = min(visits, max(1, c.views / views) if views else 1)
-    works = [
-        Work(learning, len(splits["train"]), visits, different),
-        Work(scoring, len(splits["val"]), len(phases) + 1),
-        Work(scoring, len(splits["test"]), 1),
-    ]
-    # The weights are in model.safetensors, and twice in last.pt beside the optimiser's state.
-    stored = 3 * sum(x.nbytes for x in weights.values()) + 400 * len(trainer.data.scenes) + 10**5
-    if trainer.takes_steps:
-        stored += 4 * trainer.parameters * ((c.optimizer == "adamw") + (c.average > 0) + 1)
-    return forecast(works, trainer.cache, time.perf_counter() - began, stored)
-
-
 # --------------------------------------------------------------------------------------------------
 # Whole runs
 # --------------------------------------------------------------------------------------------------
@@ -398,21 +358,25 @@ def load_data(config: Config) -> Data:
     return made_ready(data, config)
 
 
+def tell(text: str) -> None:
+    """Of several processes, only the first prints."""
+    if processes.rank() == 0:
+        print(text if "\n" in text else textwrap.fill(text, 100), flush=True)
+
+
 def fit(
     config: Config,
     out: str | Path | None = None,
     resume: bool = False,
     data: Data | None = None,
     verbose: bool = False,
+    progress: bool = False,
 ) -> Result:
-    """Train, then score the best epoch on validation and test. Without out, no run is written."""
+    """Train, then score the best epoch on validation and test. Without out, no run is written.
+    progress shows the bars without the text."""
     began = time.perf_counter()
-    is_first = processes.rank() == 0  # of several processes, only the first prints and writes
-
-    def say(text: str) -> None:
-        if verbose and is_first:
-            print(text if "\n" in text else textwrap.fill(text, 100), flush=True)
-
+    is_first = processes.rank() == 0  # of several processes, only the first writes
+    say = tell if verbose else lambda text: None
     folder = Path(out) if out else None
     stored = None
     if folder and resume and (folder / "config.json").exists():
@@ -422,7 +386,7 @@ def fit(
     say(f"{config.model} on {config.data} ({config.level}), {describe(config)}")
     data = data or load_data(config)
     say("photos: " + ", ".join(f"{len(scenes)} {split}" for split, scenes in data.splits.items()))
-    trainer = Trainer(config, data, progress=verbose and is_first)
+    trainer = Trainer(config, data, progress=(verbose or progress) and is_first)
     precision = str(trainer.precision or torch.float32).removeprefix("torch.")
     say(f"{trainer.parameters:,} trainable parameters, on {trainer.device} in {precision}")
 
@@ -438,7 +402,7 @@ def fit(
         left = (len(trainer.phases) / len(trainer.history) - 1) * state["seconds"]
         say(f"resuming after epoch {len(trainer.history)}, with at most {left / 60:.0f} min to go")
     elif verbose:
-        say(expected_cost(trainer, began))
+        say(expected_cost([(trainer, 1)], began))
     processes.from_all(None)  # everyone has read the folder before the first process writes to it
     if not is_first:
         folder = None
@@ -501,13 +465,82 @@ def train(settings: dict[str, Any], out: str | None = None, resume: bool = False
         free = MACHINE | {"data"} if os.path.isfile(data) else MACHINE  # a table may have moved
         advice = "Resume with the same settings, or choose another --out."
         config = overridden(runs.open_run(folder), settings, free, advice)
+    elif resume and any(folder.glob("**/seed-*/config.json")):
+        raise UserError(f"{folder} holds several runs. Repeat the command that began them.")
     else:
         config = configure(**settings)
     with processes.joined(devices.pick_device(config.device)):
         return fit(config, folder, resume, verbose=True)
 
 
-def evaluate_run(run: str | Path, settings: dict[str, Any], out: str | None = None) -> Result:
+def fit_all(jobs: Sequence[series.Job], folder: Path) -> bool:
+    """State the cost of the jobs that are not finished, and finish them. True for the process
+    that should report."""
+    began = time.perf_counter()
+    with processes.joined(devices.pick_device(jobs[0].config.device)):
+        data = load_data(jobs[0].config.changed(memory="patches"))
+        identify(data.scenes, jobs[0].config.cache_gb > 0)
+        left = series.to_do(jobs, data, folder)
+        processes.from_all(None)  # everyone has looked before the first process writes
+        runs_in_all = len({job.folder for job in jobs})
+        tell(f"{runs_in_all} runs in {folder}, of which {runs_in_all - len(left)} are finished.")
+
+        def data_for(config: Config) -> Data:
+            return load_data(config) if config.memory == "objects" else data
+
+        def trainers() -> Iterator[tuple[Trainer, int]]:
+            recipes = {job.folder.parent: job.config for job in left}
+            for place, seeds in Counter(job.folder.parent for job in left).items():
+                gc.collect()  # the last one's networks, which refer to themselves
+                yield Trainer(recipes[place], data_for(recipes[place])), seeds
+
+        if left:
+            tell(expected_cost(trainers(), began))
+        for number, job in enumerate(left, start=1):
+            gc.collect()
+            tell(f"run {number} of {len(left)}: {name_of(job.config)}, seed {job.config.seed}")
+            fit(job.config, job.folder, True, data_for(job.config), progress=True)
+        return processes.rank() == 0
+
+
+def train_seeds(settings: dict[str, Any], seeds: list[int], out: str | None, resume: bool) -> None:
+    config = configure(**settings)
+    folder = Path(out) if out else runs.default_folder(config.model, config.data, resume)
+    jobs = series.seed_jobs(config, seeds, folder)
+    if fit_all(jobs, folder):
+        print(f"\n{compare.markdown(compare.rows_of([job.folder for job in jobs]))}")
+
+
+def train_table(
+    name: str, settings: dict[str, Any], seeds: list[int] | None, out: str | None
+) -> None:
+    from socrel_kit import beside  # slow to import, and needed only here
+
+    settings = dict(settings)
+    seeds = seeds or [settings.pop("seed", 0)]
+    data, level = Path(settings.get("data", "toy")).stem, settings.get("level", "fine")
+    folder = Path(out or f"runs/tables-{data}-{level}")
+    rows = series.table_jobs(TABLES[name], settings, seeds, folder)
+    beside.check_may_write(name, folder)
+    if fit_all([job for row in rows for job in row], folder):
+        print(f"\n{beside.write(name, [[job.folder for job in row] for row in rows], folder)}")
+        print(f"\nsaved as {folder / name}.md, .csv and .png")
+
+
+def compare_runs(folder: str, against: str | None, draw: str | None) -> None:
+    if draw:
+        check_may_draw(Path(draw))
+    rows = compare.compare(folder)
+    print(compare.markdown(rows, against))
+    if draw:
+        from socrel_kit import charts, drawing  # slow to import, and needed only here
+
+        drawing.save(charts.comparison(compare.with_baselines(rows, against)), Path(draw))
+
+
+def evaluate_run(
+    run: str | Path, settings: dict[str, Any], out: str | None = None, most_mistakes: int = 0
+) -> Result:
     """Score a stored run on the test photos that it has not seen. Its own files are left alone."""
     stored = runs.open_run(Path(run))
     defaults = {"device": "auto"}
@@ -518,7 +551,14 @@ def evaluate_run(run: str | Path, settings: dict[str, Any], out: str | None = No
     free = MACHINE | {"data", "skip_missing"}
     config = overridden(stored, defaults | settings, free, "--eval takes that from the run.")
     if out:
-        check_eval_folder(Path(out))
+        from socrel_kit import mistakes  # slow to import, and needed only here
+
+        if (Path(out) / "config.json").exists():
+            raise UserError(
+                f"{out} holds a run, whose results would be lost. Choose another --out."
+            )
+        check_may_replace(Path(out) / "report.png", ["metrics.json", "predictions.csv"])
+        stale = mistakes.earlier_pictures(Path(out))
 
     data = read_data(config if is_own_data else config.changed(first_format=runs.FORMAT), ["test"])
     asked = data.scenes if data.drawn else data.splits["test"]  # with no split named, all of them
@@ -542,17 +582,12 @@ def evaluate_run(run: str | Path, settings: dict[str, Any], out: str | None = No
     if out:
         Path(out).mkdir(parents=True, exist_ok=True)
         write_results(Path(out), result)
+        for picture in stale:
+            picture.unlink()
+        if most_mistakes:
+            worst = mistakes.worst(probabilities, data.splits["test"], most_mistakes)
+            print(f"\n{mistakes.draw(worst, data.classes, Path(out))}")
     return result
-
-
-def check_eval_folder(folder: Path) -> None:
-    """--eval replaces only what an earlier --eval wrote, which has our report.png beside it."""
-    if (folder / "config.json").exists():
-        raise UserError(f"{folder} holds a run, whose results would be lost. Choose another --out.")
-    check_may_draw(folder / "report.png")
-    for name in "metrics.json", "predictions.csv":
-        if (folder / name).exists() and not (folder / "report.png").exists():
-            raise UserError(f"{folder / name} exists, and is not --eval's. Choose another --out.")
 
 
 @cli.command
@@ -560,9 +595,13 @@ def main(argv: list[str] | None) -> None:
     args = cli.train_flags(argv)
     load_plugins(args.plugin)
     if args.compare:
-        print(compare.markdown(compare.compare(args.compare)))
+        compare_runs(args.compare, args.against, args.draw)
     elif args.eval:
-        evaluate_run(args.eval, args.settings, args.out)
+        evaluate_run(args.eval, args.settings, args.out, args.mistakes or 0)
+    elif args.table:
+        train_table(args.table, args.settings, args.seeds, args.out)
+    elif args.seeds:
+        train_seeds(args.settings, args.seeds, args.out, bool(args.resume))
     else:
         train(args.settings, args.out, bool(args.resume))
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import socrel
 from socrel import Batch, Output, Settings, Tree
@@ -19,12 +19,13 @@ class ViTAndBERT(FrozenEncoders):
 
     VIT = "google/vit-base-patch16-224"
     BERT = "google-bert/bert-base-uncased"
-    size, patch, image_width, text_width, r = 224, 16, 768, 768, 768
+    size, patch, image_width, text_width = 224, 16, 768, 768
 
     def __init__(self, s: Any, zoo: Any) -> None:
         from transformers import AutoModel, AutoTokenizer
 
         super().__init__(frozen=True)
+        self.r = s.joint_width
         with downloading(f"{self.VIT} or {self.BERT}"):
             self.vit = AutoModel.from_pretrained(self.VIT, add_pooling_layer=False)
             self.bert = AutoModel.from_pretrained(self.BERT, add_pooling_layer=False)
@@ -54,17 +55,33 @@ class ViTAndBERT(FrozenEncoders):
 class ConSoROrRival(socrel.ConSoR):
     """ConSoR, on the encoders that the setting `encoders` names."""
 
+    def __init__(self, s: Any, classes: Sequence[str], zoo: socrel.Zoo) -> None:
+        super().__init__(s, classes, zoo)
+        self.to_joint_space: nn.Module = nn.Identity()
+        if s.encoders == "vit-bert" and s.global_fusion and s.joint_width != ViTAndBERT.image_width:
+            # CLIP brings its own projection of the photo's summary; ViT's has to be learned.
+            self.to_joint_space = nn.Linear(ViTAndBERT.image_width, s.joint_width, bias=False)
+
+    def look(
+        self, encoders: socrel.Encoders, images: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        pixels, layers, summaries = super().look(encoders, images)
+        return pixels, layers, self.to_joint_space(summaries)
+
     def make_encoders(self, s: Any, zoo: socrel.Zoo) -> socrel.Encoders:
         return ViTAndBERT(s, zoo) if s.encoders == "vit-bert" else super().make_encoders(s, zoo)
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:
-        return super().reads(s) | {"encoders"}
+        names = super().reads(s) | {"encoders"}
+        return names | {"joint_width"} if s.encoders == "vit-bert" else names
 
     @classmethod
     def problems(cls, s: Any) -> list[str]:
         if s.finetune and s.encoders != "clip":
             return ["finetune is for TRGAT's CNN and ConSoR's CLIP."]
+        if s.encoders == "vit-bert" and s.joint_width % s.heads != 0:
+            return [f"joint_width={s.joint_width} must be a multiple of heads={s.heads}."]
         return super().problems(s)
 
 

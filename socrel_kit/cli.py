@@ -12,8 +12,11 @@ from functools import wraps
 from pathlib import Path
 
 from socrel_kit.errors import UserError
+from socrel_kit.papers import TABLES
 
 Command = Callable[[list[str] | None], None]
+ACTIONS = ["plugin", "out", "resume", "table", "eval", "mistakes", "compare", "against", "draw"]
+NEEDS = [("mistakes", "eval"), ("mistakes", "out"), ("against", "compare"), ("draw", "compare")]
 
 
 def command(run: Command) -> Callable[..., None]:
@@ -51,7 +54,6 @@ def add_data_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--data", help="toy (the default), pisc, pipa, or a CSV of your own")
     parser.add_argument("--root", metavar="DIR", help="the data's folder (default: data/<name>)")
     parser.add_argument("--level", choices=["fine", "coarse"], help="default: fine")
-    parser.add_argument("--seed", type=int, metavar="N", help="of the model, never of the data")
 
 
 def add_plugin_flag(parser: ArgumentParser) -> None:
@@ -67,7 +69,10 @@ def train_flags(argv: list[str] | None = None) -> Namespace:
     )
     add = parser.add_argument
     add("--model", metavar="NAME", help="default: trgat; docs/runs.md lists them all")
+    add("--table", choices=TABLES, metavar="NAME", help=f"every row of {', '.join(TABLES)}")
     add_data_flags(parser)
+    help = "of the model, never of the data; several give a run each"
+    add("--seed", type=int, nargs="+", action="extend", metavar="N", help=help)
     add("--skip-missing", action="store_true", help="leave out the photos that are not there")
     add(
         "--preset",
@@ -81,17 +86,39 @@ def train_flags(argv: list[str] | None = None) -> Namespace:
     add("--out", metavar="RUN", help="default: runs/<model>-<data>; with --eval, where to write")
     add("--resume", action="store_true", help="continue the run in --out")
     add("--eval", metavar="RUN", help="score a stored run on a test split")
+    help = "with --eval: draw the N test pairs that were most confidently wrong"
+    add("--mistakes", type=positive, metavar="N", help=help)
     add("--compare", metavar="DIR", help="print a table of the finished runs below a folder")
+    add("--against", metavar="NAME", help="with --compare: each row's difference from this one")
+    add("--draw", metavar="OUT.png", help="with --compare: plot it")
     settings = vars(parser.parse_args(argv))
-    actions = {
-        key: settings.pop(key, None) for key in ("plugin", "out", "resume", "eval", "compare")
-    }
+    if len(settings.keys() & {"table", "eval", "compare"}) > 1:
+        parser.error("give only one of --table, --eval and --compare")
+    for flag, needed in NEEDS:
+        if flag in settings and needed not in settings:
+            parser.error(f"--{flag} needs --{needed}")
+    actions = {key: settings.pop(key, None) for key in ACTIONS}
+    actions["seeds"] = None
+    if len(settings.get("seed", [])) > 1:
+        if actions["eval"]:
+            parser.error("--eval takes the seed from the run")
+        actions["seeds"] = settings.pop("seed")
+    elif "seed" in settings:
+        [settings["seed"]] = settings["seed"]
     for item in settings.pop("set", []):
         key, equals, value = item.partition("=")
         if not equals:
             parser.error(f"--set {item}: write KEY=VALUE, as in --set lr=0.001")
         settings[key.strip()] = value.strip()
+    if actions["seeds"] and "seed" in settings:
+        parser.error("give the seed once, with --seed")
     return Namespace(settings=settings, **actions)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ArgumentTypeError("give 1 or more")
+    return int(text)
 
 
 def share(text: str) -> float:
@@ -113,6 +140,7 @@ def data_flags(argv: list[str] | None = None) -> Namespace:
     actions = parser.add_subparsers(dest="action", required=True)
     check = actions.add_parser("check", help="count a dataset's pairs and list its mistakes")
     add_data_flags(check)
+    check.add_argument("--seed", type=int, help=SUPPRESS)  # so that train.py's flags can be pasted
     check.add_argument("--json", action="store_true")
     check.set_defaults(data="toy", level="fine")
     download = actions.add_parser("download", help="fetch pretrained weights and example photos")

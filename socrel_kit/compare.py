@@ -1,9 +1,10 @@
-"""A folder of finished runs -> tables. Runs that differ only in their seed share a row, and rows
-that share their test photos share a table."""
+"""Finished runs -> rows of scores, and their differences. Runs that differ only in their seed
+share a row, and rows that share their test photos share a table."""
 
 import csv
 import json
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -11,12 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from socrel_kit import runs
+from socrel_kit import intervals
 from socrel_kit.errors import UserError, note
 from socrel_kit.fingerprints import digest
-from socrel_kit.intervals import DRAWS, photo_weights, score_interval, weighted_map
-from socrel_kit.scoreboard import number
-from socrel_kit.settings import MACHINE
+from socrel_kit.intervals import DRAWS, Estimate, Seeds
+from socrel_kit.runs import Run, read_run
+from socrel_kit.scoreboard import markdown_table, number, with_interval
+from socrel_kit.settings import KINDS, MACHINE, checked, kind_of
+
+SCORES = ["mAP", "accuracy", "transitivity"]
+ONE_SEED = (
+    "* With one seed, the seeds' part is unknown, so this interval is too narrow to decide by. "
+    "Train with --seed 0 1 2."
+)
 
 
 @dataclass
@@ -25,34 +33,53 @@ class Row:
     data: str
     fingerprints: dict[str, str]  # of the data, the test split and the code
     runs: list[dict[str, Any]]  # each seed's test scores and cost
-    # The seeds' mean mAP under each reweighting of the test photos. Rows of one table share their
-    # reweightings, so intervals.interval(a.draws - b.draws) is a paired test of their difference.
-    draws: np.ndarray
+    stored: list[Run]
+    seeds: dict[str, Seeds]  # by score, for those that every seed has
+    label: str = ""  # the name, and whatever tells it from another row of that name
 
     def mean(self, key: str) -> float | None:
         values = [run[key] for run in self.runs if run[key] is not None]
         return float(np.mean(values)) if values else None
 
-    def interval(self) -> list[float] | None:
-        score = self.mean("mAP")
-        weights = photo_weights(self.runs[0]["photos"], len(self.draws))
-        return None if score is None else score_interval(score, self.draws, weights.sum(1))
+    @property
+    def score(self) -> str:
+        """The data's usual score."""
+        is_pipa = self.stored[0].config.data == "pipa"
+        return "accuracy" if is_pipa or "mAP" not in self.seeds else "mAP"
+
+    def estimate(self, key: str) -> Estimate | None:
+        if key not in self.seeds:
+            return None
+        return intervals.mean_score(self.seeds[key], self.runs[0]["photos"])
+
+    def minus(self, other: "Row", key: str) -> Estimate | None:
+        if key not in self.seeds or key not in other.seeds:
+            return None
+        return intervals.difference(self.seeds[key], other.seeds[key])
 
 
-def read_predictions(run: runs.Run) -> list[list[str]]:
+# --------------------------------------------------------------------------------------------------
+# Reading
+# --------------------------------------------------------------------------------------------------
+
+
+def read_predictions(run: Run) -> list[list[str]]:
     with (run.folder / "predictions.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.reader(file))
 
 
-def bootstrap(run: runs.Run, times: int) -> np.ndarray:
+def bootstrap(run: Run, times: int) -> dict[str, np.ndarray]:
+    """Each score under each reweighting of the test photos, which are ordered by name."""
     header, *rows = read_predictions(run)
-    labels = np.array([header.index(row[3], 4) - 4 for row in rows])
-    names, photo = np.unique([row[0] for row in rows], return_inverse=True)
+    graphs: dict[str, dict] = {name: {} for name in sorted(row[0] for row in rows)}
+    rows.sort(key=lambda row: (row[0], int(row[1]), int(row[2])))
+    for name, a, b, label, *_ in rows:
+        graphs[name][int(a), int(b)] = header.index(label, 4) - 4
     probabilities = np.array([row[4:] for row in rows], float)
-    return weighted_map(probabilities, labels, photo_weights(len(names), times)[:, photo])
+    return intervals.Photos(probabilities, list(graphs.values()), times).draws()
 
 
-def fingerprints_of(run: runs.Run) -> dict[str, str]:
+def fingerprints_of(run: Run) -> dict[str, str]:
     """Format 1 stored none, so its data is known by its place, its photos' names and its labels."""
     if run.fingerprints:
         return run.fingerprints
@@ -62,25 +89,30 @@ def fingerprints_of(run: runs.Run) -> dict[str, str]:
     return {"data": data, "test": test, "code": "format 1"}
 
 
-def row_of(seeds: list[runs.Run], times: int) -> Row:
-    def scores(run: runs.Run) -> dict[str, Any]:
-        metrics = json.loads((run.folder / "metrics.json").read_bytes())["test"]
-        if sum(recall is not None for recall in metrics["recall"].values()) == 1:
-            metrics["mAP"] = None  # format 1 stored 100
-        return metrics | json.loads((run.folder / "cost.json").read_bytes())
-
-    first, config = seeds[0], seeds[0].config
-    data = f"{Path(config.root or config.data).name} {config.level}"
-    draws = np.mean([bootstrap(run, times) for run in seeds], axis=0)
-    return Row(first.name, data, fingerprints_of(first), list(map(scores, seeds)), draws)
+def scores_of(run: Run) -> dict[str, Any]:
+    metrics = json.loads((run.folder / "metrics.json").read_bytes())["test"]
+    if sum(recall is not None for recall in metrics["recall"].values()) == 1:
+        metrics["mAP"] = None  # format 1 stored 100
+    return metrics | json.loads((run.folder / "cost.json").read_bytes())
 
 
-def compare(folder: str | Path, times: int = DRAWS) -> list[Row]:
-    recipes: dict[str, dict[int, runs.Run]] = defaultdict(dict)
-    for path in sorted(Path(folder).rglob("config.json")):
-        if not all(path.with_name(x).exists() for x in ("metrics.json", "predictions.csv")):
-            continue
-        run = runs.read_run(path.parent)
+def row_of(stored: list[Run], times: int = DRAWS) -> Row:
+    first = stored[0]
+    data = f"{Path(first.config.root or first.config.data).name} {first.config.level}"
+    scores = [scores_of(run) for run in stored]
+    draws = [bootstrap(run, times) for run in stored]
+    seeds = {}
+    for key in SCORES:
+        if all(x[key] is not None and key in some for x, some in zip(scores, draws)):
+            seeds[key] = Seeds(
+                np.array([x[key] for x in scores]), np.stack([x[key] for x in draws])
+            )
+    return Row(first.name, data, fingerprints_of(first), scores, stored, seeds, first.name)
+
+
+def rows_of(folders: Sequence[Path], times: int = DRAWS) -> list[Row]:
+    recipes: dict[str, dict[int, Run]] = defaultdict(dict)
+    for run in map(read_run, folders):
         settings = run.config.flat()
         for key in (*MACHINE, "data", "seed"):
             del settings[key]
@@ -88,37 +120,147 @@ def compare(folder: str | Path, times: int = DRAWS) -> list[Row]:
         first = seeds.setdefault(run.config.seed, run)
         if first is not run:
             note(f"{run.folder} is {first.folder} again, seed and all, so it counts once.")
-    if not recipes:
-        raise UserError(f"{folder} holds no finished run.")
     rows = [row_of([seeds[n] for n in sorted(seeds)], times) for seeds in recipes.values()]
     titles = {row.fingerprints["test"]: row.data for row in rows}
 
     def place(row: Row) -> tuple:
         return titles[row.fingerprints["test"]], row.fingerprints["test"], row.mean("mAP") or 0
 
-    return sorted(rows, key=place)
+    rows.sort(key=place)
+    for some in by_test_photos(rows):
+        tell_apart(some)
+    return rows
 
 
-def table(rows: list[Row]) -> str:
-    header = ["data", "model", "mAP", "95% over photos", "each seed", "accuracy", "transitivity"]
-    lines = [[*header, "trainable, M", "minutes"], ["---"] * 9]
+def compare(folder: str | Path, times: int = DRAWS) -> list[Row]:
+    found = [path.parent for path in sorted(Path(folder).rglob("config.json"))]
+    needed = "metrics.json", "predictions.csv"
+    finished = [run for run in found if all((run / name).exists() for name in needed)]
+    if not finished:
+        raise UserError(f"{folder} holds no finished run.")
+    return rows_of(finished, times)
+
+
+def by_test_photos(rows: list[Row]) -> list[list[Row]]:
+    return [list(some) for _, some in groupby(rows, lambda row: row.fingerprints["test"])]
+
+
+def tell_apart(rows: list[Row]) -> None:
     several_data = len({row.fingerprints["data"] for row in rows}) > 1
     uses = Counter((row.name, row.fingerprints["data"]) for row in rows)
     for row in rows:
-        data, model = row.data, f"`{row.name}`"
         if several_data:
-            data += f" (training data {row.fingerprints['data'][:6]})"
+            row.label += f" (training data {row.fingerprints['data'][:6]})"
         if uses[row.name, row.fingerprints["data"]] > 1:
-            model += f" (code {row.fingerprints['code'][:8]})"
-        cells = [data, model, number(row.mean("mAP"))]
-        cells.append(" to ".join(map(number, row.interval() or [])) or "-")
-        cells.append(", ".join(number(run["mAP"]) for run in row.runs))
-        cells += [number(row.mean("accuracy")), number(row.mean("transitivity"))]
+            row.label += f" (code {row.fingerprints['code'][:8]})"
+
+
+# --------------------------------------------------------------------------------------------------
+# The row that the others are compared with
+# --------------------------------------------------------------------------------------------------
+
+
+def is_in(row: Row, name: str) -> bool:
+    """Whether all the row's runs are in a folder of this name or path."""
+    parts = Path(name).parts
+
+    def is_below(run: Run) -> bool:
+        return any(x.parts[-len(parts) :] == parts for x in [run.folder, *run.folder.parents])
+
+    return all(map(is_below, row.stored))
+
+
+def has_settings(row: Row, name: str) -> bool:
+    """Whether the row is of this model, and has the settings that follow it as KEY=VALUE."""
+    model, *words = name.split() or [""]
+    config = row.stored[0].config
+    given = dict(word.partition("=")[::2] for word in words)
+    kinds = KINDS | {key: kind_of(value) for key, value in config.own.items()}
+    if model != config.model or not given.keys() <= kinds.keys():
+        return False
+    return all(getattr(config, key) == value for key, value in checked(given, kinds).items())
+
+
+def baseline(rows: list[Row], name: str) -> Row | None:
+    """The one row, of those on the same test photos, that has this name, model or folder."""
+    named = [row for row in rows if name in (row.label, row.name)]
+    alike = [row for row in rows if has_settings(row, name)]
+    in_folder = [row for row in rows if is_in(row, name)]
+    plainest = [row for row in alike if row.name.count("=") == name.count("=")]
+    for found in named, plainest, alike, in_folder:
+        if len(found) == 1:
+            return found[0]
+    if several := named or alike or in_folder:
+        raise UserError(f"--against {name} could mean several rows. {choices(several)}")
+    return None
+
+
+def choices(rows: list[Row]) -> str:
+    lines = [f'"{row.label}", in {row.stored[0].folder}' for row in rows]
+    return "\n  ".join(["Give one's name, or its folder:", *lines])
+
+
+def with_baselines(rows: list[Row], against: str | None) -> list[tuple[list[Row], Row | None]]:
+    """Each table's rows, and the one among them that --against names."""
+    tables = [(some, baseline(some, against) if against else None) for some in by_test_photos(rows)]
+    if against and not any(base for _, base in tables):
+        raise UserError(f"--against {against} names no row. {choices(rows)}")
+    return tables
+
+
+# --------------------------------------------------------------------------------------------------
+# Text
+# --------------------------------------------------------------------------------------------------
+
+
+def cell(estimate: Estimate | None, signed: bool = False) -> str:
+    if estimate is None:
+        return "-"
+    text = with_interval(estimate.value, [estimate.low, estimate.high], signed)
+    return text if estimate.covers_seeds else f"{text} *"
+
+
+def scores_table(rows: list[Row]) -> str:
+    score = rows[0].score
+    others = [key for key in SCORES if key != score]
+    lines = [["data", "model", f"{score} (95%)", "each seed", *others, "trainable, M", "minutes"]]
+    for row in rows:
+        cells = [row.data, f"`{row.label}`", cell(row.estimate(score))]
+        cells.append(", ".join(number(run[score]) for run in row.runs))
+        cells += [number(row.mean(key)) for key in others]
         cells += [f"{row.runs[0]['parameters'] / 1e6:.2f}", number(row.mean("minutes"))]
-        lines.append([cell.replace("|", "\\|") for cell in cells])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        lines.append(cells)
+    return markdown_table(lines)
 
 
-def markdown(rows: list[Row]) -> str:
-    tables = [table(list(some)) for _, some in groupby(rows, lambda x: x.fingerprints["test"])]
-    return "\n\nOn other test photos, so not comparable with the table above:\n\n".join(tables)
+def differences_table(rows: list[Row], base: Row) -> str:
+    lines = [[f"minus `{base.label}`", *SCORES, f"{base.score} is"]]
+    for row in rows:
+        if row is not base:
+            cells = [cell(row.minus(base, key), signed=True) for key in SCORES]
+            lines.append([f"`{row.label}`", *cells, verdict(row.minus(base, base.score))])
+    return markdown_table(lines)
+
+
+def verdict(difference: Estimate | None) -> str:
+    if difference is None or not difference.covers_seeds or difference.holds_zero:
+        return "undecided"
+    return "higher" if difference.value > 0 else "lower"
+
+
+def footnote(rows: Sequence[Row]) -> str:
+    text = "In brackets: the 95% interval over test photos and seeds."
+    return f"{text}\n\n\\{ONE_SEED}" if any(len(row.runs) == 1 for row in rows) else text
+
+
+def markdown(rows: list[Row], against: str | None = None) -> str:
+    parts: list[str] = []
+    for some, base in with_baselines(rows, against):
+        if parts:
+            parts.append("On other test photos, so not comparable with the table above:")
+        parts.append(scores_table(some))
+        if base:
+            parts.append(differences_table(some, base))
+        elif against:
+            parts.append(f"None of these is {against}.")
+    return "\n\n".join([*parts, footnote(rows)])

@@ -108,3 +108,11 @@ def check_may_draw(path: Path) -> None:
         raise UserError(f"cannot draw to {path}: name a .png, .jpg, .pdf or .svg file.")
     if path.exists() and not (path.is_file() and is_our_drawing(path)):
         raise UserError(f"{path} exists, and socrel did not draw it. Draw to another file.")
+
+
+def check_may_replace(picture: Path, others: Iterable[str]) -> None:
+    """Files that we write beside a picture are ours only if that picture is there, and is ours."""
+    check_may_draw(picture)
+    for path in map(picture.with_name, others):
+        if path.exists() and not picture.exists():
+            raise UserError(f"{path} exists, and socrel did not write it. Choose another --out.")

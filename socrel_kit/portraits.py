@@ -62,8 +62,10 @@ def spread(wanted: np.ndarray, gap: float) -> np.ndarray:
     return places
 
 
-def draw_photo(ax: Axes, photo: Image.Image, boxes: np.ndarray, minor: np.ndarray) -> float:
-    """Boxes are fractions of the photo. Gives the place below it."""
+def draw_photo(
+    ax: Axes, photo: Image.Image, people: Sequence[int], boxes: np.ndarray, minor: np.ndarray
+) -> float:
+    """These people's boxes, and the minor ones, are fractions. Gives the place below the photo."""
     scale = min(WIDTH / photo.width, 7 / photo.height)
     width, height = scale * photo.width, scale * photo.height
     left, top = (WIDTH - width) / 2, BADGE + 0.12
@@ -74,7 +76,7 @@ def draw_photo(ax: Axes, photo: Image.Image, boxes: np.ndarray, minor: np.ndarra
     boxes = corner + boxes * size
     heads = (boxes[:, 0] + boxes[:, 2]) / 2
     gap = min(BADGE, WIDTH / max(1, len(boxes)))
-    for person, (x, (x1, y1, x2, y2)) in enumerate(zip(spread(heads, gap), boxes)):
+    for person, x, (x1, y1, x2, y2) in zip(people, spread(heads, gap), boxes):
         ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, **outlined(person, 2)))
         foot = np.clip(x, 0.8 * x1 + 0.2 * x2, 0.2 * x1 + 0.8 * x2)  # below its own badge
         line = [x, foot, foot], [BADGE / 2, top, y1]
@@ -121,15 +123,16 @@ def numbered(
     notes: Sequence[str] = (),
     looks: Mapping[str, np.ndarray] | None = None,
     lettering: dict[str, Any] | None = None,
+    only: Sequence[int] | None = None,
 ) -> Figure:
-    """looks holds attention over the patches, by its caption."""
+    """looks holds attention over the patches, by its caption. only names the people to mark."""
     photo, boxes = scene.open(at_least=PIXELS)
     lettering = lettering or {}
     figure = Figure()
     ax = figure.add_axes((0, 0, 1, 1))
-    y = draw_photo(
-        ax, photo, boxes, fractions(left_out, scene.kept[1] if scene.kept else photo.size)
-    )
+    people = list(only or range(len(boxes)))
+    minor = fractions(left_out, scene.kept[1] if scene.kept else photo.size)
+    y = draw_photo(ax, photo, people, boxes[people], minor)
     for card in cards:
         y = draw_card(ax, card, photo, boxes, y, lettering)
     for line in (line for note in notes for line in textwrap.wrap(note, 110)):

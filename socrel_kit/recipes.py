@@ -7,6 +7,7 @@ from socrel_kit.rivals import TRGATOrRival
 # fmt: off
 register(
     "trgat",  # its paper's recipe is the settings' defaults
+    gat="original",
     laptop=dict(
         backbone="convnext_tiny.fb_in22k", finetune=False, train_sizes=(256, 288, 320),
         test_size=288, views=4, stride=32, channels=128, roi_size=2, map_size=16, dim=256,
@@ -25,7 +26,7 @@ register(
 register(
     "consor",
     finetune=False, test_size=640, epochs=6, batch_size=32, optimizer="adamw", lr=1e-4,
-    weight_decay=0.05, warmup=0.0, clip_grad=0.0,
+    weight_decay=0.05, warmup=0.0, clip_grad=0.0, joint_width=512,
     laptop=dict(
         batch_size=8, lr=2e-4, warmup=0.1, clip_grad=1.0, average=0.98, class_last=True,
         cache_bits=8, gentle_start=True, max_scale=20, balance=0.5, epochs=4, settle=0.85,

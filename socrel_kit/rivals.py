@@ -12,7 +12,32 @@ from socrel import Batch, Graph, Output, Settings, transform
 
 
 class GATLayer(nn.Module):
-    """Plain graph attention (Veličković et al., 2018): people listen to people, never to edges."""
+    """The original graph attention (Veličković et al., 2018): each person listens to everyone in
+    the photo, themselves included, and never to an edge."""
+
+    def __init__(self, s: Settings) -> None:
+        super().__init__()
+        self.W = nn.Linear(s.dim, s.dim, bias=False)  # each head has its own slice of the outputs
+        self.a = nn.Parameter(torch.empty(s.heads, 2 * s.dim // s.heads))
+        nn.init.xavier_uniform_(self.W.weight)
+        nn.init.xavier_uniform_(self.a)
+
+    def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> tuple[Tensor, Tensor, dict]:
+        h = self.W(nodes).unflatten(1, (len(self.a), -1))  # (P, H, D / H)
+        h = graph.dense_people(h)  # (B, N, H, D / H)
+        a_i, a_j = self.a.chunk(2, dim=1)  # a · (h_i ‖ h_j) is the sum of two scores
+        listener = (h * a_i).sum(3)[:, None, :]  # (B, 1, i, H)
+        speaker = (h * a_j).sum(3)[:, :, None]  # (B, j, 1, H)
+        scores = F.leaky_relu(listener + speaker, 0.2)  # (B, j, i, H)
+        alpha = socrel.masked_softmax(scores, graph.is_person[:, :, None, None], dim=1)  # over j
+        heard = torch.einsum("bjih,bjhd->bihd", alpha.to(h.dtype), h)  # (B, i, H, D / H)
+        new_nodes = F.elu(heard[graph.person_at].flatten(1))  # (P, D)
+        return new_nodes, edges, {"alpha": alpha[graph.edge_at]}
+
+
+class ResidualGATLayer(nn.Module):
+    """When everyone is joined to everyone, the original gives all of a photo's people nearly the
+    same vector. Here each keeps their own, and adds what they hear."""
 
     def __init__(self, s: Settings) -> None:
         super().__init__()
@@ -24,15 +49,16 @@ class GATLayer(nn.Module):
         scores = self.a(torch.cat([h[graph.source], h[graph.target]], dim=1))  # (E, H)
         alpha = socrel.softmax_over_senders(scores, graph)
         heard = socrel.sum_over_senders(socrel.weigh(alpha, h[graph.source]), graph)
-        return F.leaky_relu(h + heard), edges, {"alpha": alpha}  # h, or everyone would end alike
+        return F.leaky_relu(h + heard), edges, {"alpha": alpha}
 
 
 class GATReasoner(nn.Module):
     """GAT's layers, and then one that builds each pair from its two people."""
 
-    def __init__(self, s: Settings, classes: int) -> None:
+    def __init__(self, s: Any, classes: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(GATLayer(s) for _ in range(s.layers))
+        make_layer = GATLayer if s.gat == "original" else ResidualGATLayer
+        self.layers = nn.ModuleList(make_layer(s) for _ in range(s.layers))
         self.fuse = transform(2 * s.dim, s.dim)
         self.dropout = nn.Dropout(s.dropout)
         self.classifier = nn.Linear(s.dim, classes)
@@ -101,11 +127,11 @@ REASONERS = {
     "pairwise": PairwiseReasoner,
     "gr2n": GR2NReasoner,
 }
-UNREAD = {  # of TRGAT's settings
-    "trgat": set(),
+UNREAD = {  # of TRGAT's settings, and GAT's one
+    "trgat": {"gat"},
     "gat": {"triangles", "box_gaps"},
-    "pairwise": {"triangles", "layers", "heads"},
-    "gr2n": {"triangles", "layers", "heads", "box_gaps"},
+    "pairwise": {"gat", "triangles", "layers", "heads"},
+    "gr2n": {"gat", "triangles", "layers", "heads", "box_gaps"},
 }
 
 
@@ -128,7 +154,7 @@ class TRGATOrRival(socrel.TRGAT):
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:
-        return (super().reads(s) | {"reasoning"}) - UNREAD[s.reasoning]
+        return (super().reads(s) | {"reasoning", "gat"}) - UNREAD[s.reasoning]
 
     @classmethod
     def refit_layer(cls, s: Any) -> str | None:

@@ -1,5 +1,6 @@
 """A run's scores as text, with all that a reader needs in order not to be misled by them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 COUNTS = {
@@ -11,14 +12,23 @@ COUNTS = {
 }
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
+def number(value: float | None, signed: bool = False) -> str:
+    if value is None:
+        return "-"
+    return f"{value:+.1f}" if signed else f"{value:.1f}"
 
 
-def with_interval(value: float | None, interval: list[float] | None) -> str:
+def with_interval(value: float | None, interval: list[float] | None, signed: bool = False) -> str:
     if interval is None:
-        return number(value)
-    return f"{number(value)} ({number(interval[0])} to {number(interval[1])})"
+        return number(value, signed)
+    low, high = (number(x, signed) for x in interval)
+    return f"{number(value, signed)} ({low} to {high})"
+
+
+def markdown_table(lines: Sequence[Sequence[str]]) -> str:
+    """The first line is the header."""
+    header, *rows = ([cell.replace("|", "\\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
 def cautions(split: str, scores: dict[str, Any]) -> list[str]:

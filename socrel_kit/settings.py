@@ -17,6 +17,9 @@ class Config(Settings):
     # The papers' rivals
     reasoning: Literal["trgat", "gat", "gr2n", "pairwise"] = "trgat"
     encoders: Literal["clip", "vit-bert"] = "clip"
+    # These two defaults are what a run has that does not state them. The recipes give the papers'.
+    gat: Literal["original", "residual"] = "residual"
+    joint_width: int = 768  # r, for ViT and BERT, which have no joint space of their own
     # Data
     data: str = "toy"
     root: str = ""

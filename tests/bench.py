@@ -259,7 +259,9 @@ def costs(root, names):
             os.environ["SOCREL_CACHE"] = folder
             config = configure(name, data, preset="laptop", device="cpu")
             trainer = train.Trainer(config, Data(CLASSES[classes], splits))
-            print(name, data, train.expected_cost(trainer, time.perf_counter(), 32), flush=True)
+            print(
+                name, data, train.expected_cost([(trainer, 1)], time.perf_counter(), 32), flush=True
+            )
 
 
 def main():

@@ -96,6 +96,20 @@ def contrastive(first, second, tau):
 
 
 def gat_layer(layer, nodes):
+    """Eq. 3 and 5 of Veličković et al., with each head's own W and a."""
+    new = []
+    for own in nodes:
+        heads = []
+        for W, a in zip(layer.W.weight.chunk(len(layer.a)), layer.a):
+            scores = [a @ cat(W @ own, W @ other) for other in nodes]
+            alpha = softmax({j: x if x > 0 else 0.2 * x for j, x in enumerate(scores)})
+            heard = sum(alpha[j] * (W @ other) for j, other in enumerate(nodes))
+            heads.append(torch.where(heard > 0, heard, heard.exp() - 1))
+        new.append(cat(*heads))
+    return new
+
+
+def residual_gat_layer(layer, nodes):
     h, new = [layer.W(node) for node in nodes], []
     for i in range(len(h)):
         alpha = softmax({j: sigma(layer.a(cat(h[j], h[i]))) for j in range(len(h)) if j != i})

@@ -163,7 +163,7 @@ def test_compare_merges_only_seeds(capsys, monkeypatch):
     assert "copy is C/a again" in capsys.readouterr().err
     tables = re.split(r"\n\nOn other test photos.*\n\n", compare.markdown(rows))
     small, large = sorted(tables, key=len)
-    assert small.count("`socrel") == 1 and "| - | - | - |" in small
+    assert small.count("`socrel") == 1 and "| accuracy (95%) |" in small  # one class has no mAP
     assert large.count("`socrel") == large.count("training data") == 3 and large.count("code") == 2
 
 
@@ -172,7 +172,8 @@ def test_compare_reads_both_formats():
     shutil.copytree("R", "C/R")
     rows = compare.compare("C", times=50)
     assert len(rows) == len(list(Path("C").glob("*/metrics.json")))
-    assert all(row.interval()[0] <= row.mean("mAP") <= row.interval()[1] for row in rows)
+    estimates = [row.estimate("mAP") for row in rows]
+    assert all(x.low <= row.mean("mAP") <= x.high for x, row in zip(estimates, rows))
 
 
 # Tables

@@ -47,12 +47,12 @@ def test_the_pages_commands_end_in_a_row_for_each(table, capsys):
         capsys.readouterr()
         tiny = [] if "--compare" in line else ["--data", str(table), *flags()[2:]]
         train.main([*shlex.split(line)[2:], *tiny])
-    names = re.findall(r"`(\w+) .*?(mix=0.2)?`", capsys.readouterr().out)
+    scores, differences = capsys.readouterr().out.split("| minus `trgat")
+    names = re.findall(r"`(\w+) .*?(mix=0.2)?`", scores)
+    assert differences.count("`mine") == 2 and Path("differences.png").exists()
     assert sorted(names) == [("mine", ""), ("mine", "mix=0.2"), ("trgat", "")]
-    assert (
-        len({Path(f"runs/{x}/predictions.csv").read_text() for x in ("mine", "less", "trgat")}) == 3
-    )
-    assert runs.read_run(Path("runs/mine")).config.lr == 3e-3  # and not the laptop preset's
+    assert len({path.read_text() for path in Path("runs").rglob("predictions.csv")}) == 7
+    assert runs.read_run(Path("runs/less")).config.lr == 3e-3  # and not the laptop preset's
 
 
 @pytest.mark.parametrize("name", ["mine", "sum", "distance"])

@@ -88,10 +88,14 @@ def test_layers_stack_and_both_directions_are_averaged(graph):
     assert_same(reasoner(nodes, edges, graph).logits, torch.stack(logits), inputs)
 
 
-def test_gat(graph):
+@pytest.mark.parametrize(
+    ("ours", "loop"),
+    [(rivals.GATLayer, loops.gat_layer), (rivals.ResidualGATLayer, loops.residual_gat_layer)],
+)
+def test_gat(graph, ours, loop):
     nodes, edges, graph = graph
-    layer = rivals.GATLayer(socrel.Settings(dim=12, heads=3)).double()
-    literal = stack(loops.gat_layer(layer, x) for x, _ in by_photo(nodes, edges))
+    layer = ours(socrel.Settings(dim=12, heads=3)).double()
+    literal = stack(loop(layer, x) for x, _ in by_photo(nodes, edges))
     assert_same(layer(nodes, edges, graph)[0], literal, [nodes, *layer.parameters()])
 
 

@@ -1,0 +1,99 @@
+"""Several runs from one command: a model's seeds, or every row of a paper's table. This file plans
+them, each in a folder of its own, and finds those that are still to do."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from socrel_kit import runs
+from socrel_kit.config import ALWAYS, STEPS, configure, name_of, preset_config, settings_read
+from socrel_kit.errors import UserError, refuse
+from socrel_kit.files import is_taken
+from socrel_kit.fingerprints import digest
+from socrel_kit.papers import Line, Table
+from socrel_kit.registry import recipe_of
+from socrel_kit.scenes import Data
+from socrel_kit.settings import MACHINE, Config, checked
+
+
+@dataclass
+class Job:
+    config: Config
+    folder: Path
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "metrics.json").exists()
+
+
+def seed_jobs(config: Config, seeds: Sequence[int], folder: Path) -> list[Job]:
+    typed = dict.fromkeys(checked({"seed": seed})["seed"] for seed in seeds)
+    return [Job(config.changed(seed=seed), folder / f"seed-{seed}") for seed in typed]
+
+
+def folder_name(config: Config) -> str:
+    """The same for the same recipe, so that rows and tables which share one train it once."""
+    name = re.sub(r"[^\w.=-]+", "_", name_of(config).replace("()", "none")).replace("=_", "=")
+    name = name.rstrip("_")
+    return name if len(name) <= 100 else f"{name[:90]}_{digest(name)[:8]}"
+
+
+def varied(table: Table) -> set[str]:
+    """The settings that tell a table's rows apart. How long or fast they learn does not."""
+    values: dict[str, set[str]] = {}
+    for line in table.lines:
+        config = configure(line.model, preset="paper", **line.settings)
+        for key in settings_read(config) - ALWAYS - STEPS:
+            values.setdefault(key, set()).add(repr(getattr(config, key)))
+    stated = {key for line in table.lines for key in line.settings}
+    return {"model"} | stated | {key for key in values if len(values[key]) > 1}
+
+
+def read_by(line: Line, settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of the user's settings that this row reads."""
+    own = checked(line.settings, recipe_of(line.model).kinds)
+    config = preset_config(line.model, "toy", "laptop").changed(**settings | own)
+    return {key: value for key, value in settings.items() if key in settings_read(config)}
+
+
+def table_jobs(
+    table: Table, settings: dict[str, Any], seeds: Sequence[int], folder: Path
+) -> list[list[Job]]:
+    """For each row, a job for each seed. The user's settings go to every row that reads them."""
+    settings = checked(settings)
+    fixed = sorted(varied(table) & settings.keys())
+    refuse([f"the rows of this table differ in {key}, so leave it out." for key in fixed])
+    shares = [read_by(line, settings) for line in table.lines]
+    unread = [key for key in settings if not any(key in share for share in shares)]
+    refuse([f"no row of this table reads {key}, so leave it out." for key in unread])
+    jobs = []
+    for line, share in zip(table.lines, shares):
+        config = configure(line.model, **share | line.settings)
+        jobs.append(seed_jobs(config, seeds, folder / folder_name(config)))
+    return jobs
+
+
+def to_do(jobs: Sequence[Job], data: Data, folder: Path) -> list[Job]:
+    """The jobs that are not finished, each once. What is already there must be the same work."""
+    if folder.is_file() or (folder / "config.json").exists():
+        raise UserError(f"{folder} is a file or a single run. Choose another --out.")
+    distinct = list({job.folder: job for job in jobs}.values())
+    photos = runs.data_fingerprints(data)["data"]
+    for job in distinct:
+        if not is_taken(job.folder):
+            continue
+        if not (job.folder / "config.json").exists():
+            raise UserError(f"{job.folder} exists, and is not a run. Choose another --out.")
+        run = runs.open_run(job.folder)
+        ours, theirs = job.config.flat(), run.config.flat()
+        for key in sorted(settings_read(job.config) - MACHINE - {"data"}):
+            if ours[key] != theirs.get(key):
+                raise UserError(
+                    f"{job.folder} has {key}={theirs.get(key)}, not {ours[key]}. Repeat the "
+                    "command that began it, or choose another --out."
+                )
+        if run.fingerprints.get("data") != photos:
+            raise UserError(f"{job.folder} was trained on other data. Choose another --out.")
+    return [job for job in distinct if not job.finished]

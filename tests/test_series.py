@@ -1,0 +1,184 @@
+"""Several seeds, and the papers' tables, from one command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import flags, read_csv, refused, small, tiny_config, toy_table, write_csv
+
+import train
+from socrel_kit import models, series
+from socrel_kit.batches import make_batch
+from socrel_kit.cache import Cache
+from socrel_kit.config import configure
+from socrel_kit.detector import Detector
+from socrel_kit.papers import TABLES, Line, Table
+from socrel_kit.toy import CLASSES, toy_world
+
+TINY = flags(epochs=2)[2:]
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy_table(tmp_path / "data", 16)
+
+
+def command(*words, tiny=TINY):
+    return ["--data", "data/pairs.csv", *map(str, words), *tiny]
+
+
+def count_epochs(monkeypatch, stop_at=None):
+    done, run_epoch = [], train.Trainer.run_epoch
+
+    def counted(self):
+        if len(done) == stop_at:
+            done.append("stopped")
+            raise KeyboardInterrupt
+        done.append(self.config)
+        return run_epoch(self)
+
+    monkeypatch.setattr(train.Trainer, "run_epoch", counted)
+    return done
+
+
+def scores(path):
+    return [row[:-1] for row in read_csv(path)]  # all but the minutes
+
+
+def test_an_interrupted_table_goes_on_to_the_same_end(monkeypatch, capsys):
+    table = command("--table", "trgat-3", "--seed", 0, 1)
+    train.main([*table, "--out", "whole"])
+    said = capsys.readouterr().out
+    assert said.index("expected time") < said.index("run 1 of 8")
+    assert Path("whole/trgat-3.md").read_text("utf-8").split("\n\n![")[0] in said
+
+    epochs = count_epochs(monkeypatch, stop_at=10)  # in the fourth run's second epoch
+    with pytest.raises(SystemExit):
+        train.main([*table, "--out", "cut"])
+    assert not Path("cut/trgat-3.md").exists()
+    train.main([*table, "--out", "cut"])
+    assert "8 runs in cut, of which 3 are finished" in capsys.readouterr().out
+    assert len(epochs) - 1 == 6 * 3 + 2 * 2  # no epoch twice; GAT's row has no refit
+    assert scores("cut/trgat-3.csv") == scores("whole/trgat-3.csv")
+
+    header, *rows = read_csv("cut/trgat-3.csv")
+    rows = {row[0]: dict(zip(header, row)) for row in rows}
+    assert [row["paper"] for row in rows.values()] == ["77.4", "78.2", "78.1", "69.3"]
+    own = [
+        json.loads(x.read_bytes())["test"]["mAP"] for x in Path("cut").glob("gat*/*/metrics.json")
+    ]
+    assert float(rows["GAT"]["ours"]) == pytest.approx(sum(own) / 2, abs=1e-3)
+    gap = float(rows["GAT"]["ours"]) - float(rows["2 layers"]["ours"])
+    assert float(rows["GAT"]["difference"]) == pytest.approx(gap, abs=2e-3)
+    assert "the paper's mAP on PISC fine" in said and Path("cut/trgat-3.png").exists()
+
+
+def test_rows_and_tables_that_share_a_recipe_train_it_once(monkeypatch):
+    lines = [Line("a", "trgat layers=2"), Line("b", "trgat"), Line("c", "trgat layers=1")]
+    monkeypatch.setitem(TABLES, "ours", Table("Ours", "a", lines))
+    epochs = count_epochs(monkeypatch)
+    train.main(command("--table", "ours", "--out", "T"))
+    assert [config.layers for config in epochs] == [2, 2, 2, 1, 1, 1]
+    assert "seeds' part is unknown" in Path("T/ours.md").read_text("utf-8")
+    train.main(command("--table", "trgat-3", "--out", "T"))
+    assert {config.layers for config in epochs[6:]} == {3}
+
+
+def test_a_table_of_consor_with_models_that_read_different_settings():
+    both = small("gr2n") | small("consor")
+    train.main(command("--table", "consor-3", tiny=["--set", *(f"{k}={both[k]}" for k in both)]))
+    header, *rows = read_csv("runs/tables-pairs-fine/consor-3.csv")
+    assert [row[1].split()[0] for row in rows] == ["pairwise", "gr2n", "consor"]
+    assert rows[-1][header.index("paper_trainable_millions")] == "20.0"
+
+
+def test_each_seed_is_the_run_that_it_would_be_alone(capsys):
+    train.main(command("--seed", 0, 1, 1, "--out", "S"))
+    assert "interval over test photos and seeds" in capsys.readouterr().out
+    assert sorted(path.name for path in Path("S").iterdir()) == ["seed-0", "seed-1"]
+    train.main(command("--seed", 1, "--out", "alone"))
+    first, second, alone = (
+        read_csv(f"{x}/predictions.csv") for x in ("S/seed-0", "S/seed-1", "alone")
+    )
+    assert first != second == alone
+
+    def refusal(*words):
+        return refused(capsys, train.main, *words)
+
+    assert "lr=0.0005, not 0.1" in refusal(*command("--seed", 0, 2, "--out", "S"), "lr=0.1")
+    assert "Repeat the command" in refusal("--resume", "--out", "S")
+    assert "single run" in refusal(*command("--seed", 0, 1, "--out", "alone"))
+    write_csv("data/pairs.csv", read_csv("data/pairs.csv")[:-1])
+    assert "other data" in refusal(*command("--seed", 0, 2, "--out", "S"))
+    assert not Path("S/seed-2").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--table trgat-3 --set layers=1", "differ in layers"),
+        ("--table consor-4 --set classifier=linear", "differ in classifier"),
+        ("--table trgat-3 --model gat", "differ in model"),
+        ("--table trgat-3 --set side=none", "no row of this table reads side"),
+        ("--table trgat-4", "trgat-3"),
+        ("--table trgat-3 --seed 0 -1", "0 or more"),
+        ("--table trgat-3 --out .", "trgat-3.md exists"),
+        ("--against trgat", "needs --compare"),
+        ("--eval trgat-pisc --mistakes 3", "needs --out"),
+    ],
+)
+def test_what_is_refused_before_any_training(words, cause, capsys):
+    shutil.copy("data/pairs.csv", "trgat-3.md")
+    assert cause in refused(capsys, train.main, *words.split())
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("preset", ["paper", "laptop"])
+@pytest.mark.parametrize("name", TABLES)
+def test_every_table_can_be_planned(name, preset):
+    table = TABLES[name]
+    rows = series.table_jobs(table, {"data": "pipa", "preset": preset}, [0], Path("T"))
+    assert table.against in [line.title for line in table.lines]
+    shared = 2 if name == "consor-fig5" else 0  # the whole model stands in each of its three charts
+    assert len({job.folder for [job] in rows}) == len(table.lines) - shared
+
+
+def behaviour(line):
+    """What a tiny model of this row answers after training: its settings must change that."""
+    settings = line.settings
+    if "clip" in settings:  # at full size, so the words are left out to save time
+        settings |= {"word_lists": [], "class_last": True}
+    config, data = tiny_config(line.model, **settings), toy_world(2)
+    data.splits["val"] = scenes = data.splits["train"]
+    if config.memory == "objects":
+        Detector(torch.device("cpu")).add_objects(scenes[:1], Cache(0))
+        assert scenes[0].objects[0] == (0, 0, 1, 1)
+        scenes[1].objects = [(0.0, 0.0, 1.0, 1.0), (0.1, 0.2, 0.4, 0.9)]
+    trainer = train.Trainer(config, data)
+    while not trainer.finished:
+        trainer.run_epoch()
+    logits = trainer.model.eval()(make_batch(scenes, config)[0]).logits
+    assert logits.isfinite().all()
+    return str(logits.tolist())
+
+
+@pytest.mark.parametrize("name", [name for name in TABLES if name != "consor-5"])
+def test_each_row_of_a_table_runs_and_is_a_different_model(name):
+    lines = {line.recipe: line for line in TABLES[name].lines}
+    assert len(set(map(behaviour, lines.values()))) == len(lines)
+
+
+def test_vit_and_bert_change_only_the_encoders():
+    def build(**settings):
+        config = configure("consor", "pisc", preset="paper", device="cpu", **settings)
+        return models.build(config, CLASSES, torch.device("cpu"))
+
+    clip, plain = build(pretrained=False), build(encoders="vit-bert", pretrained=False)
+    assert models.trainable(plain.cir) == models.trainable(clip.cir)
+    wider_text, summary = 5 * 256 * 192, 768 * 512  # BERT is 256 wider, and ViT has no projection
+    assert models.trainable(plain) == models.trainable(clip) + wider_text + summary
+    stored = build(encoders="vit-bert", pretrained=False, joint_width=train.Config().joint_width)
+    assert round(models.trainable(stored) / 1e6, 1) == 20.3  # a run that does not state the width
