@@ -8,14 +8,11 @@ from socrel_kit import cli
 
 cli.start(__name__, "socrel-train", cli.train_flags)
 
-import gc
 import math
 import os
 import random
-import textwrap
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,7 +30,7 @@ import socrel
 from socrel_kit import compare, devices, metrics, models, processes, runs, scoreboard, seen, series
 from socrel_kit.batches import Loader, in_groups
 from socrel_kit.cache import Cache
-from socrel_kit.config import configure, describe, name_of
+from socrel_kit.config import configure, describe
 from socrel_kit.copies import identify
 from socrel_kit.detector import Detector
 from socrel_kit.errors import UserError, refuse
@@ -358,12 +355,6 @@ def load_data(config: Config) -> Data:
     return made_ready(data, config)
 
 
-def tell(text: str) -> None:
-    """Of several processes, only the first prints."""
-    if processes.rank() == 0:
-        print(text if "\n" in text else textwrap.fill(text, 100), flush=True)
-
-
 def fit(
     config: Config,
     out: str | Path | None = None,
@@ -376,7 +367,7 @@ def fit(
     progress shows the bars without the text."""
     began = time.perf_counter()
     is_first = processes.rank() == 0  # of several processes, only the first writes
-    say = tell if verbose else lambda text: None
+    say = processes.tell if verbose else lambda text: None
     folder = Path(out) if out else None
     stored = None
     if folder and resume and (folder / "config.json").exists():
@@ -473,41 +464,11 @@ def train(settings: dict[str, Any], out: str | None = None, resume: bool = False
         return fit(config, folder, resume, verbose=True)
 
 
-def fit_all(jobs: Sequence[series.Job], folder: Path) -> bool:
-    """State the cost of the jobs that are not finished, and finish them. True for the process
-    that should report."""
-    began = time.perf_counter()
-    with processes.joined(devices.pick_device(jobs[0].config.device)):
-        data = load_data(jobs[0].config.changed(memory="patches"))
-        identify(data.scenes, jobs[0].config.cache_gb > 0)
-        left = series.to_do(jobs, data, folder)
-        processes.from_all(None)  # everyone has looked before the first process writes
-        runs_in_all = len({job.folder for job in jobs})
-        tell(f"{runs_in_all} runs in {folder}, of which {runs_in_all - len(left)} are finished.")
-
-        def data_for(config: Config) -> Data:
-            return load_data(config) if config.memory == "objects" else data
-
-        def trainers() -> Iterator[tuple[Trainer, int]]:
-            recipes = {job.folder.parent: job.config for job in left}
-            for place, seeds in Counter(job.folder.parent for job in left).items():
-                gc.collect()  # the last one's networks, which refer to themselves
-                yield Trainer(recipes[place], data_for(recipes[place])), seeds
-
-        if left:
-            tell(expected_cost(trainers(), began))
-        for number, job in enumerate(left, start=1):
-            gc.collect()
-            tell(f"run {number} of {len(left)}: {name_of(job.config)}, seed {job.config.seed}")
-            fit(job.config, job.folder, True, data_for(job.config), progress=True)
-        return processes.rank() == 0
-
-
 def train_seeds(settings: dict[str, Any], seeds: list[int], out: str | None, resume: bool) -> None:
     config = configure(**settings)
     folder = Path(out) if out else runs.default_folder(config.model, config.data, resume)
     jobs = series.seed_jobs(config, seeds, folder)
-    if fit_all(jobs, folder):
+    if series.finish(jobs, folder, load_data, Trainer, fit):
         print(f"\n{compare.markdown(compare.rows_of([job.folder for job in jobs]))}")
 
 
@@ -522,7 +483,7 @@ def train_table(
     folder = Path(out or f"runs/tables-{data}-{level}")
     rows = series.table_jobs(TABLES[name], settings, seeds, folder)
     beside.check_may_write(name, folder)
-    if fit_all([job for row in rows for job in row], folder):
+    if series.finish([job for row in rows for job in row], folder, load_data, Trainer, fit):
         print(f"\n{beside.write(name, [[job.folder for job in row] for row in rows], folder)}")
         print(f"\nsaved as {folder / name}.md, .csv and .png")
 

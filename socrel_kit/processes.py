@@ -1,6 +1,7 @@
 """Training in several processes under torchrun. With one process, all of this does nothing."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -20,6 +21,12 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def tell(text: str) -> None:
+    """Of several processes, only the first prints."""
+    if rank() == 0:
+        print(text if "\n" in text else textwrap.fill(text, 100), flush=True)
 
 
 @contextmanager

@@ -41,7 +41,8 @@ register(
 for rival in ("gat", "gr2n", "pairwise"):
     register(rival, like="trgat", reasoning=rival, contrast=0.0)(TRGATOrRival)
 
-register("consor-visual", like="consor", classifier="linear")(ConSoROrRival)
+# From a gentle start, its linear classifier does not finish learning in the laptop's few epochs.
+register("consor-visual", like="consor", classifier="linear", gentle_start=False)(ConSoROrRival)
 register(
     "clip-frozen",
     like="consor-visual",
@@ -49,6 +50,8 @@ register(
     interpersonal=0,
     contextual=0,
     global_fusion=False,
+    laptop={"gentle_start": True},
+    toy={"gentle_start": False},
 )(ConSoROrRival)
 register("clip-finetune", like="clip-frozen", finetune=True)(ConSoROrRival)
 register("clip-zeroshot", test_size=640, toy={"clip": "ViT-B-32"})(ZeroShot)

@@ -15,7 +15,7 @@ COUNTS = {
 def number(value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
-    return f"{value:+.1f}" if signed else f"{value:.1f}"
+    return f"{value:+z.1f}" if signed else f"{value:.1f}"
 
 
 def with_interval(value: float | None, interval: list[float] | None, signed: bool = False) -> str:

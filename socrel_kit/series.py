@@ -1,17 +1,22 @@
-"""Several runs from one command: a model's seeds, or every row of a paper's table. This file plans
-them, each in a folder of its own, and finds those that are still to do."""
+"""Several runs from one command: a model's seeds, or every row of a paper's table. Each has a
+folder of its own, so a command that is repeated goes on where it stopped."""
 
+import gc
 import re
-from collections.abc import Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from socrel_kit import runs
+from socrel_kit import devices, processes, runs
 from socrel_kit.config import ALWAYS, STEPS, configure, name_of, preset_config, settings_read
+from socrel_kit.copies import identify
 from socrel_kit.errors import UserError, refuse
 from socrel_kit.files import is_taken
 from socrel_kit.fingerprints import digest
+from socrel_kit.forecast import expected_cost
 from socrel_kit.papers import Line, Table
 from socrel_kit.registry import recipe_of
 from socrel_kit.scenes import Data
@@ -97,3 +102,43 @@ def to_do(jobs: Sequence[Job], data: Data, folder: Path) -> list[Job]:
         if run.fingerprints.get("data") != photos:
             raise UserError(f"{job.folder} was trained on other data. Choose another --out.")
     return [job for job in distinct if not job.finished]
+
+
+def finish(
+    jobs: Sequence[Job],
+    folder: Path,
+    load_data: Callable[[Config], Data],
+    make_trainer: Callable,
+    fit: Callable,
+) -> bool:
+    """State the cost of the jobs that are not finished, and finish them with train.py's functions.
+    True for the process that should report."""
+    began = time.perf_counter()
+    with processes.joined(devices.pick_device(jobs[0].config.device)):
+        data = load_data(jobs[0].config.changed(memory="patches"))
+        identify(data.scenes, jobs[0].config.cache_gb > 0)
+        left = to_do(jobs, data, folder)
+        processes.from_all(None)  # everyone has looked before the first process writes
+        runs_in_all = len({job.folder for job in jobs})
+        processes.tell(
+            f"{runs_in_all} runs in {folder}, of which {runs_in_all - len(left)} are finished."
+        )
+
+        def data_for(config: Config) -> Data:
+            return load_data(config) if config.memory == "objects" else data
+
+        def trainers() -> Iterator[tuple[Any, int]]:
+            recipes = {job.folder.parent: job.config for job in left}
+            for place, seeds in Counter(job.folder.parent for job in left).items():
+                gc.collect()  # the last one's networks, which refer to themselves
+                yield make_trainer(recipes[place], data_for(recipes[place])), seeds
+
+        if left:
+            processes.tell(expected_cost(trainers(), began))
+        for number, job in enumerate(left, start=1):
+            gc.collect()
+            processes.tell(
+                f"run {number} of {len(left)}: {name_of(job.config)}, seed {job.config.seed}"
+            )
+            fit(job.config, job.folder, True, data_for(job.config), progress=True)
+        return processes.rank() == 0
