@@ -114,7 +114,7 @@ class Prediction:
         count = len(self.scene.boxes)
         lines = [f"{self.scene.name}: {count} {'person' if count == 1 else 'people'}"]
         if self.left_out:
-            lines[0] += f" ({len(self.left_out)} more left out as minor; --everyone keeps them)"
+            lines[0] += f" ({len(self.left_out)} more left out as too small; --everyone keeps them)"
         if count < 2:
             return f"{lines[0]}. A relation needs two, so there is none to tell."
         for group in self.groups:
@@ -161,7 +161,7 @@ class Prediction:
             )
         notes = self.between_groups(names)
         if self.left_out:
-            notes.append(f"{len(self.left_out)} more left out as minor (thin dotted boxes)")
+            notes.append(f"{len(self.left_out)} more left out as too small (thin dotted boxes)")
         if self.words:
             notes.append(f"prompt words: {'; '.join(', '.join(x) for x in self.words.values())}")
         looks = {}

@@ -1,9 +1,9 @@
-"""Pictures: a relation graph over its photo, attention over a photo, and a run's report.
+"""Pictures: people and attention over a photo, and a run's report.
 
 Names come from users, so text is drawn with parse_math=False: "$5 friends" stays as typed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,14 @@ import numpy as np
 from matplotlib import colormaps, font_manager, patheffects
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patches import Rectangle
 from PIL import Image
 
 from socrel_kit import toy
 from socrel_kit.errors import note
 from socrel_kit.files import MARK, atomically
-from socrel_kit.scenes import Pair
 
-KNOWN = dict(zip(toy.CLASSES, [*toy.RIBBONS, "#8a8a8a"]))
+KNOWN = dict(zip(toy.CLASSES, [*toy.BADGE_COLOURS, "#8a8a8a"]))
 OUTLINE = [patheffects.withStroke(linewidth=3.5, foreground="white")]
 
 
@@ -62,39 +61,6 @@ def draw_people(ax: Axes, photo: Image.Image, boxes: np.ndarray) -> np.ndarray:
         at = (x1 + x2) / 2, y1
         ax.text(*at, str(number), c="white", size=8, ha="center", va="center", bbox=dot, zorder=5)
     return boxes
-
-
-def draw_graph(
-    ax: Axes,
-    photo: Image.Image,
-    boxes: np.ndarray,
-    relations: Mapping[Pair, int],
-    classes: Sequence[str],
-) -> None:
-    """An arc between the heads of each pair, coloured by relation; "no relation" is faint."""
-    boxes, palette, lines = draw_people(ax, photo, boxes), colours(classes), {}
-    heads = np.stack([(boxes[:, 0] + boxes[:, 2]) / 2, boxes[:, 1]], axis=1)
-    for pair, label in relations.items():
-        left, right = sorted(map(tuple, heads[list(pair)]))
-        style: dict[str, Any] = {"lw": 2, "path_effects": OUTLINE, "zorder": 3}
-        if classes[label] == "no relation":
-            style = {"ls": ":", "lw": 0.9}
-        room = min(left[1], right[1]) > 0.12 * (right[0] - left[0])  # above the heads, if it fits
-        bend = f"arc3,rad={-0.3 if room else 0.3}"
-        arc = FancyArrowPatch(
-            left, right, arrowstyle="-", connectionstyle=bend, color=palette[label], **style
-        )
-        lines[label] = ax.add_patch(arc)
-    if lines:
-        names, options = lettering(tuple(classes))
-        legend = ax.legend(
-            [ax.plot([], [], color=palette[label], lw=3)[0] for label in sorted(lines)],
-            [f" {names[label]}" for label in sorted(lines)],  # a leading _ would hide the entry
-            loc="upper center", bbox_to_anchor=(0.5, 0), ncols=4, frameon=False, fontsize=8,
-            handlelength=1, handletextpad=0.3, columnspacing=1, borderaxespad=0,
-        )  # fmt: skip
-        for text in legend.get_texts():
-            text.set(**options)
 
 
 def draw_attention(ax: Axes, photo: Image.Image, boxes: np.ndarray, weights: np.ndarray) -> None:

@@ -59,5 +59,5 @@ def start_table(folder: Path, table: Path, min_size: float | None) -> None:
         )
     else:
         problems.append(f"no photo in {folder} shows two people, so there is nothing to label.")
-    print(f"Photos with fewer than two people: {alone}. People left out as minor: {left_out}.")
+    print(f"Photos with fewer than two people: {alone}. People left out as too small: {left_out}.")
     refuse(problems)

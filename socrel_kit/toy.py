@@ -1,8 +1,8 @@
-"""A toy world, drawn from a seed: people in a row, some of them joined by ribbons.
+"""A toy world, drawn from a seed: people in a row, some of them holding a badge between them.
 
-A ribbon's colour and badge give the relation of the two who hold it. Nothing about a person does:
+A badge's colour and sign give the relation of the two who hold it. Nothing about a person does:
 clothes, height, spacing and scenery are random. People come in groups of one to three, and the two
-ends of a group of three share no ribbon, so their relation follows only from the one between them.
+ends of a group of three share no badge, so their relation follows only from the one between them.
 """
 
 import math
@@ -17,8 +17,8 @@ CLASSES = ["friends", "family", "couple", "colleagues", "no relation"]
 FRIENDS, FAMILY, COUPLE, COLLEAGUES, NO_RELATION = range(5)
 COARSE_CLASSES = ["intimate", "non-intimate", "no relation"]
 COARSE = [0, 0, 0, 1, 2]
-RIBBONS = ["#f2a900", "#1b9e55", "#e0245e", "#2563c9"]
-# The ribbons of a group, from left to right.
+BADGE_COLOURS = ["#f2a900", "#1b9e55", "#e0245e", "#2563c9"]
+# The badges of a group, from left to right.
 GROUPS = [
     [], [], [FRIENDS], [FAMILY], [COUPLE], [COUPLE], [COLLEAGUES],
     [FRIENDS, FRIENDS], [FRIENDS, FRIENDS], [COLLEAGUES, COLLEAGUES], [COLLEAGUES, COLLEAGUES],
@@ -110,8 +110,8 @@ def draw(boxes: list[Box], cues: dict[Pair, int], seed: int) -> Image.Image:
     big, hand = [tuple(2 * value for value in box) for box in boxes], 205
     for (a, b), label in cues.items():
         x = (big[a][2] + big[b][0]) / 2
-        pen.line((big[a][2] - 6, hand, big[b][0] + 6, hand), RIBBONS[label], 8)
-        pen.circle((x, hand), 23, RIBBONS[label])
+        pen.line((big[a][2] - 6, hand, big[b][0] + 6, hand), BADGE_COLOURS[label], 8)
+        pen.circle((x, hand), 23, BADGE_COLOURS[label])
         pen.polygon([(x + 16 * dx, hand + 16 * dy) for dx, dy in badge(label)], "white")
     for box in big:
         draw_person(pen, box, hand, rng)
