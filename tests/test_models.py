@@ -23,7 +23,9 @@ def close(a, b):
 
 @every_model
 def test_reordering_people_reorders_the_predictions(name):
-    model, batch, order = tiny_model(name), random_batch(5), [3, 0, 4, 2, 1]
+    # The original GAT gives all of a photo's pairs one answer, which would pass in any order.
+    settings = {"gat": "residual"} if name == "gat" else {}
+    model, batch, order = tiny_model(name, **settings), random_batch(5), [3, 0, 4, 2, 1]
     before = dict(zip(combinations(range(5), 2), model(batch).logits))
     after = model(socrel.Batch(batch.images, [batch.boxes[0][order]])).logits
     close(after, torch.stack([before[min(pair), max(pair)] for pair in combinations(order, 2)]))
