@@ -69,7 +69,7 @@ class Report:
         if self.column:
             columns[f"the paper's {self.their_score}"] = [number(x) for x in self.theirs]
             columns["the paper's difference"] = [number(x, True) for x in self.their_differences]
-        columns["our trainable, M"] = [f"{x.runs[0]['parameters'] / 1e6:.2f}" for x in self.rows]
+        columns["our trainable, M"] = [f"{row.millions:.2f}" for row in self.rows]
         if self.counts_parameters:
             columns["the paper's trainable, M"] = [number(line.parameters) for line in lines]
         columns["our minutes"] = [number(row.mean("minutes")) for row in self.rows]
@@ -114,7 +114,7 @@ class Report:
             charts.draw_theirs(axes[0], self.theirs, label)
             charts.draw_theirs(axes[1], self.their_differences, label)
         if self.counts_parameters:
-            millions = [row.runs[0]["parameters"] / 1e6 for row in self.rows]
+            millions = [row.millions for row in self.rows]
             charts.draw_estimates(axes[2], [Estimate(x, x, x, True) for x in millions])
             charts.draw_theirs(axes[2], [line.parameters for line in self.table.lines], label)
             axes[2].set_xlabel("trainable parameters, in millions")
@@ -134,6 +134,7 @@ def write(name: str, seeds: Sequence[Sequence[Path]], folder: Path) -> str:
     report = Report(TABLES[name], [rows[tuple(some)] for some in seeds])
     drawing.save(report.figure(), folder / f"{name}.png")  # first: it marks the others as ours
     write_csv(folder / f"{name}.csv", report.csv())
+    text = report.markdown()
     with atomically(folder / f"{name}.md") as draft:
-        draft.write_text(f"{report.markdown()}\n\n![The same, drawn]({name}.png)\n", "utf-8")
-    return report.markdown()
+        draft.write_text(f"{text}\n\n![The same, drawn]({name}.png)\n", "utf-8")
+    return text

@@ -42,6 +42,11 @@ class Row:
         return float(np.mean(values)) if values else None
 
     @property
+    def millions(self) -> float:
+        """Of trainable parameters."""
+        return self.runs[0]["parameters"] / 1e6
+
+    @property
     def score(self) -> str:
         """The data's usual score."""
         is_pipa = self.stored[0].config.data == "pipa"
@@ -228,7 +233,7 @@ def scores_table(rows: list[Row]) -> str:
         cells = [row.data, f"`{row.label}`", cell(row.estimate(score))]
         cells.append(", ".join(number(run[score]) for run in row.runs))
         cells += [number(row.mean(key)) for key in others]
-        cells += [f"{row.runs[0]['parameters'] / 1e6:.2f}", number(row.mean("minutes"))]
+        cells += [f"{row.millions:.2f}", number(row.mean("minutes"))]
         lines.append(cells)
     return markdown_table(lines)
 

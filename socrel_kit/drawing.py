@@ -1,4 +1,4 @@
-"""Pictures: people and attention over a photo, and a run's report.
+"""Pictures: attention over a photo, and a run's report.
 
 Names come from users, so text is drawn with parse_math=False: "$5 friends" stays as typed.
 """
@@ -12,7 +12,6 @@ import numpy as np
 from matplotlib import colormaps, font_manager, patheffects
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 from PIL import Image
 
 from socrel_kit import toy
@@ -50,22 +49,10 @@ def lettering(classes: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
     return names, {"family": fonts, "parse_math": False, "size": 8}
 
 
-def draw_people(ax: Axes, photo: Image.Image, boxes: np.ndarray) -> np.ndarray:
-    """The photo with numbered boxes, given as fractions. Returns the boxes in pixels."""
-    boxes = boxes * np.tile(photo.size, 2)
+def draw_attention(ax: Axes, photo: Image.Image, weights: np.ndarray) -> None:
+    """Weights over a square grid of patches, (L,): the photo is bright where they are high."""
     ax.imshow(photo, extent=(0, photo.width, photo.height, 0))
     ax.set_axis_off()
-    for number, (x1, y1, x2, y2) in enumerate(boxes):
-        ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="white", lw=1.2))
-        dot = {"boxstyle": "circle,pad=0.2", "fc": "#222222", "ec": "white"}
-        at = (x1 + x2) / 2, y1
-        ax.text(*at, str(number), c="white", size=8, ha="center", va="center", bbox=dot, zorder=5)
-    return boxes
-
-
-def draw_attention(ax: Axes, photo: Image.Image, boxes: np.ndarray, weights: np.ndarray) -> None:
-    """Weights over a square grid of patches, (L,): the photo is bright where they are high."""
-    draw_people(ax, photo, boxes)
     grid = weights.reshape(round(len(weights) ** 0.5), -1)
     shade = np.zeros((*grid.shape, 4))
     shade[..., 3] = 0.8 * (1 - (grid - grid.min()) / max(np.ptp(grid), 1e-12))

@@ -52,8 +52,7 @@ class Photos:
         self.photo = np.repeat(np.arange(len(graphs)), [len(graph) for graph in graphs])
         self.labels = np.array([graph[pair] for graph in graphs for pair in sorted(graph)])
         self.right = probabilities.argmax(1) == self.labels
-        answers = iter(probabilities.argmax(1))
-        predicted = [{pair: next(answers) for pair in sorted(graph)} for graph in graphs]
+        predicted = metrics.predicted_graphs(probabilities, graphs)
         counts = [metrics.closed_paths([graph], probabilities.shape[1]) for graph in predicted]
         self.paths, self.closed = np.array(counts).sum(2).T
 

@@ -54,19 +54,23 @@ def labels_of(scenes: Sequence[Scene]) -> np.ndarray:
     return np.array([label for scene in scenes for _, label in sorted(scene.labels.items())], int)
 
 
-def predicted_graphs(probabilities: np.ndarray, scenes: Sequence[Scene]) -> list[dict[Pair, int]]:
+def predicted_graphs(
+    probabilities: np.ndarray, graphs: Iterable[dict[Pair, int]]
+) -> list[dict[Pair, int]]:
+    """Each photo's labelled pairs, with the likeliest class in place of the label."""
     answers = iter(probabilities.argmax(1))
-    return [{pair: next(answers) for pair in sorted(scene.labels)} for scene in scenes]
+    return [{pair: next(answers) for pair in sorted(graph)} for graph in graphs]
 
 
 def score(probabilities: np.ndarray, scenes: Sequence[Scene], classes: list[str]) -> dict[str, Any]:
     labels, predicted = labels_of(scenes), probabilities.argmax(1)
+    graphs = predicted_graphs(probabilities, [scene.labels for scene in scenes])
     one_class = len(np.unique(labels)) == 1  # any ranking of one class would score 100
     return {
         "mAP": None if one_class else mean_average_precision(probabilities, labels),
         "accuracy": 100 * float((predicted == labels).mean()),
         "recall": dict(zip(classes, recall(predicted, labels, len(classes)))),
-        "transitivity": transitivity(predicted_graphs(probabilities, scenes), len(classes)),
+        "transitivity": transitivity(graphs, len(classes)),
         "pairs": len(labels),
         "photos": len(scenes),
     }

@@ -29,8 +29,7 @@ class Mistake:
         )
 
     def figure(self, classes: Sequence[str]) -> Figure:
-        *names, name = drawing.lettering((*classes, Path(self.scene.name).name))[0]
-        _, options = drawing.lettering((*names, name))
+        (*names, name), options = drawing.lettering((*classes, Path(self.scene.name).name))
         card = portraits.Card(list(self.pair), self.text(names), f"in {name}", "#c0392b")
         return portraits.numbered(self.scene, [card], lettering=options, only=self.pair)
 

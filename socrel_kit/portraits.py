@@ -143,7 +143,7 @@ def numbered(
             (n * WIDTH / 3, y + 0.25, WIDTH / 3 - 0.1, 1.8), transform=ax.transData
         )
         # By its logarithm, or one peak would leave all the rest black.
-        drawing.draw_attention(inset, photo, boxes[:0], np.log(weights + 1e-6))
+        drawing.draw_attention(inset, photo, np.log(weights + 1e-6))
         inset.set_title(f"looked at for {caption}", **lettering)
     y += 2.1 if looks else 0
     ax.set(xlim=(0, WIDTH), ylim=(y, 0))
