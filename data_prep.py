@@ -18,8 +18,10 @@ from socrel_kit import cli
 from socrel_kit.copies import groups_of_copies, identify
 from socrel_kit.errors import UserError, refuse
 from socrel_kit.files import files_below, read_text
+from socrel_kit.near_duplicates import add_embeddings, count_across_splits
 from socrel_kit.photos import PHOTO_SUFFIXES
 from socrel_kit.scenes import SPLITS, Box, Data, Scene, percent_problems, scene_problems
+from socrel_kit.scoreboard import near_duplicates_caution
 from socrel_kit.tables import Rules, read_table
 from socrel_kit.toy import toy_world
 
@@ -196,13 +198,17 @@ def read(
     """The annotations of "toy", "pisc", "pipa" or a table's path, not yet checked."""
     rules = rules or Rules()
     if data == "toy":
-        return toy_world(toy_photos, rules.toy_seed, level)
-    if data in DOWNLOADS:
+        found = toy_world(toy_photos, rules.toy_seed, level)
+    elif data in DOWNLOADS:
         reader = read_pisc if data == "pisc" else read_pipa
-        return reader(Path(root or f"data/{data}").expanduser(), level, splits)
-    if not Path(data).is_file():
+        found = reader(Path(root or f"data/{data}").expanduser(), level, splits)
+    elif Path(data).is_file():
+        folder = Path(root).expanduser() if root else None
+        found = read_table(Path(data), folder, rules, remember, only_test="train" not in splits)
+    else:
         raise UserError(f"{data}: no such file. --data takes toy, pisc, pipa, a CSV or a JSON.")
-    return read_table(Path(data), Path(root).expanduser() if root else None, rules, remember)
+    found.reader = rules.version
+    return found
 
 
 def find_copies(data: Data) -> list[str]:
@@ -233,8 +239,11 @@ def find_problems(
     uses = Counter(scene.name for scene in data.scenes)
     problems += [f"{name}: {photo} is in two splits." for photo, n in uses.items() if n > 1]
     copies = find_copies(data)
-    if not (allow_copies or name in (*DOWNLOADS, "toy")):  # a published split stays as it is
-        problems += copies
+    if name not in (*DOWNLOADS, "toy"):  # a published split stays as it is
+        problems += [] if allow_copies else copies
+        if len(data.splits) > 1 and not problems:
+            add_embeddings(data.scenes, remember)
+            data.near_duplicates = count_across_splits(data.splits)
     remedy = "It needs at least one photo with a labelled pair."
     empty = [split for split, scenes in data.splits.items() if not scenes]
     return problems + [f"{name}: the {split} split is empty. {remedy}" for split in empty]
@@ -269,7 +278,7 @@ def ready(
 
 
 def counts(data: Data) -> dict[str, Any]:
-    report: dict[str, Any] = {"classes": data.classes}
+    report: dict[str, Any] = {"classes": data.classes, "unlabelled_photos": data.unlabelled}
     for split, scenes in data.splits.items():
         labels = Counter(label for scene in scenes for label in scene.labels.values())
         report[split] = {
@@ -277,6 +286,7 @@ def counts(data: Data) -> dict[str, Any]:
             "pairs": labels.total(),
             "missing_photos": sum(scene.missing for scene in scenes),
             "duplicates": len(data.copies[split]),
+            "near_duplicates": data.near_duplicates.get(split, 0),
             "per_class": {name: labels[n] for n, name in enumerate(data.classes)},
         }
     return report
@@ -296,8 +306,12 @@ def check(name: str, root: str | None = None, level: str = "fine", as_json: bool
     width = max(len(label) for label, _ in rows)
     for label, cells in [("", list(SPLITS)), *rows]:
         print(label.ljust(width), *(f"{cell:>7}" for cell in cells))
+    if data.unlabelled:
+        print(f"Unlabelled photos, which are not used: {data.unlabelled}.")
     if data.drawn:
         print("The file has no split column, so this split was drawn.")
+    if count := data.near_duplicates.get("test"):
+        print(near_duplicates_caution(count))
 
 
 def has_all_of_pisc(root: Path) -> bool:

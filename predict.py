@@ -34,7 +34,8 @@ from socrel_kit.errors import UserError, note, refuse
 from socrel_kit.folders import photos_below
 from socrel_kit.photos import read_photo
 from socrel_kit.registry import load_plugins
-from socrel_kit.scenes import Box, Scene, scene_problems
+from socrel_kit.scenes import MAX_PEOPLE, Box, Scene, scene_problems
+from socrel_kit.words import without_excluded
 
 DEFAULT = "socrel-pisc"
 ZERO_SHOT = (
@@ -49,9 +50,13 @@ class Predictor:
     written to the cache."""
 
     def __init__(
-        self, run: str | Path = DEFAULT, device: str = "auto", classes: Sequence[str] | None = None
+        self,
+        run: str | Path | None = None,
+        device: str = "auto",
+        classes: Sequence[str] | None = None,
     ) -> None:
         self.device = pick_device(device)
+        run = run or runs.TRAINED / DEFAULT  # never a folder of that name in the current one
         if str(run) == "clip-zeroshot" and not Path(run, "config.json").exists():
             self.config = configure("clip-zeroshot", "pisc", device=device)
             self.classes = list(dict.fromkeys(classes or PISC_CLASSES["fine"]))
@@ -79,11 +84,20 @@ class Predictor:
     ) -> Prediction:
         """boxes are x1, y1, x2, y2 in pixels of the photo as shown. Without them it finds the
         people, and leaves out the minor ones: see Detector.people, where min_size=0 keeps all."""
+        if boxes is not None and min_size is not None:
+            raise UserError(
+                "--everyone and --min-size choose among detected people, and with boxes given "
+                "nobody is detected. Leave one or the other out."
+            )
         scene = Scene(Path(photo).name, Path(photo), [])
         scene.kept = read_photo(Path(photo), at_least=self.config.test_size)
         found = Prediction(scene, self.classes, np.zeros((0, len(self.classes))))
         if boxes is None:
-            scene.boxes, found.left_out = self.detector.people(scene, min_size)
+            people = self.detector.people(scene, min_size)
+            scene.boxes = people.boxes
+            found.left_out = people.left_out
+            found.incomplete = people.incomplete
+            refuse(scene_problems(scene, None) if len(scene.boxes) > MAX_PEOPLE else [])
         else:
             scene.boxes = [tuple(map(float, box)) for box in boxes]
             if len(set(scene.boxes)) < len(scene.boxes):
@@ -96,7 +110,8 @@ class Predictor:
             out = self.model(batch.to(self.device), explain=True)
             found.probabilities = self.model.probabilities(out.logits).cpu().numpy()
             if out.words:
-                found.words = out.words[0]
+                shown = without_excluded(out.words[0])  # a run may have the full corpora
+                found.words = {name: words for name, words in shown.items() if words}
             if "context" in out.attention and not scene.objects:  # so it looked at patches
                 found.attention = out.attention["context"].cpu().numpy()
         return found
@@ -121,7 +136,7 @@ def predict_folder(folder: Path, args: Namespace) -> None:
     if args.draw and Path(args.draw).is_file():
         raise UserError(f"{args.draw} is a file. For a folder of photos, --draw names a folder.")
     photos, problems = photos_below(folder), []
-    predictor = Predictor(args.run or DEFAULT, args.device, args.classes)
+    predictor = Predictor(args.run, args.device, args.classes)
     _ = predictor.detector  # if it cannot be had, say so once and not for every photo
     for photo in tqdm(photos, unit="photo", leave=False):
         name = photo.relative_to(folder).as_posix()
@@ -141,7 +156,8 @@ def main(argv: list[str] | None) -> None:
     args = cli.predict_flags(argv)
     load_plugins(args.plugin)
     photo = Path(args.photo)
-    if args.run is None and (runs.locate(photo) / "config.json").exists():
+    as_run = photo if photo.exists() else runs.locate(photo)
+    if args.run is None and (as_run / "config.json").exists():
         raise UserError(f"{photo} is a model. Name a photo after it.")
     if photo.is_dir():
         return predict_folder(photo, args)
@@ -153,7 +169,7 @@ def main(argv: list[str] | None) -> None:
     if args.draw:
         check_drawing(Path(args.draw), Scene(photo.name, photo, []))
     boxes = [parse_box(text) for text in args.box] if args.box else None
-    found = Predictor(args.run or DEFAULT, args.device, args.classes)(photo, boxes, args.min_size)
+    found = Predictor(args.run, args.device, args.classes)(photo, boxes, args.min_size)
     print(printed(found, args))
     if args.draw:
         found.draw(args.draw)

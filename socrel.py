@@ -823,7 +823,7 @@ class ConSoR(Model):
         if s.contextual:
             names.add("memory")
         if s.classifier == "prompts":
-            names |= {"word_lists", "class_last", "clip_scale"}
+            names |= {"word_lists", "full_corpora", "class_last", "clip_scale"}
             if s.clip_scale:
                 names.add("max_scale")
         return names

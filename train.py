@@ -35,15 +35,14 @@ from socrel_kit.copies import identify
 from socrel_kit.detector import Detector
 from socrel_kit.errors import UserError, refuse
 from socrel_kit.files import check_may_draw, check_may_replace, write_json
-from socrel_kit.fingerprints import classes_of, fingerprint
+from socrel_kit.fingerprints import Fingerprint
 from socrel_kit.forecast import expected_cost
 from socrel_kit.intervals import intervals
 from socrel_kit.papers import TABLES
 from socrel_kit.registry import load_plugins
 from socrel_kit.scenes import SPLITS, Data, Scene
 from socrel_kit.settings import MACHINE, Config, checked
-from socrel_kit.tables import renumber
-from socrel_kit.upgrade import rules_of
+from socrel_kit.tables import Rules, renumber
 
 # --------------------------------------------------------------------------------------------------
 # Evaluation
@@ -106,6 +105,8 @@ def evaluate(
     scores["interval"] = intervals(scores, probabilities, scenes)
     scores["photos_left_out"] = data.left_out.get(split, 0)
     scores["duplicates"] = len(data.copies.get(split, []))
+    if data.near_duplicates.get(split):
+        scores["near_duplicates"] = data.near_duplicates[split]
     return scores, probabilities
 
 
@@ -166,11 +167,11 @@ class Trainer:
             {"params": [p for p in self.learning.values() if p.ndim > 1]},
             {"params": [p for p in self.learning.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]  # biases, norms and gates do not decay
-        options: dict[str, Any] = dict(lr=c.lr, weight_decay=c.weight_decay, fused=True)
-        if c.optimizer == "sgd":
+        options: dict[str, Any] = dict(lr=c.lr, weight_decay=c.weight_decay)
+        if c.optimizer == "sgd":  # fused, it leaves its momentum uninitialised if step 1 is skipped
             self.optimizer: torch.optim.Optimizer = torch.optim.SGD(groups, momentum=0.9, **options)
         else:
-            self.optimizer = torch.optim.AdamW(groups, **options)
+            self.optimizer = torch.optim.AdamW(groups, fused=True, **options)
         # Small gradients vanish in float16, unless the loss is scaled up first.
         self.scaler = torch.GradScaler(self.device.type, enabled=self.precision == torch.float16)
         if processes.count() > 1 and self.takes_steps:  # without NCL, the last f_N has no gradient
@@ -333,26 +334,31 @@ class Result:
     probabilities: np.ndarray  # of the labelled test pairs
 
 
-def read_data(c: Config, splits: Sequence[str] = SPLITS) -> Data:
-    remember = c.cache_gb > 0
-    return data_prep.read(c.data, c.root, c.level, splits, c.toy_photos, rules_of(c), remember)
+def read_data(c: Config, rules: Rules, splits: Sequence[str] = SPLITS) -> Data:
+    return data_prep.read(c.data, c.root, c.level, splits, c.toy_photos, rules, c.cache_gb > 0)
 
 
-def made_ready(data: Data, c: Config) -> Data:
+def made_ready(data: Data, c: Config, rules: Rules) -> Data:
     """The data, checked, and with its objects if the model looks at those."""
-    allow_copies = c.first_format == 1  # a stored run keeps the split that it had
-    data = data_prep.ready(data, c.data, c.root, c.skip_missing, allow_copies, c.cache_gb > 0)
+    remember = c.cache_gb > 0
+    data = data_prep.ready(data, c.data, c.root, c.skip_missing, rules.allows_copies, remember)
     if c.memory == "objects":
         detector = Detector(devices.pick_device(c.device))
         detector.add_objects(data.scenes, Cache(0 if c.finetune else c.cache_gb))
     return data
 
 
-def load_data(config: Config) -> Data:
-    data = read_data(config)
+def load_data(config: Config, rules: Rules | None = None) -> Data:
+    rules = rules or Rules()
+    data = read_data(config, rules)
     if len(data.classes) == 1:
         data.problems.append(f"{config.data}: every pair has the same relation; a model needs two.")
-    return made_ready(data, config)
+    return made_ready(data, config, rules)
+
+
+def code_of(config: Config) -> str:
+    """A hash of the code that computes a run's outputs: its model, its training and its scores."""
+    return Fingerprint([models.recipe_of(config.model).cls, Trainer, evaluate]).hash()
 
 
 def fit(
@@ -372,11 +378,16 @@ def fit(
     stored = None
     if folder and resume and (folder / "config.json").exists():
         stored = runs.open_run(folder)
+        runs.check_same_settings(stored, config)
+        config = stored.config.changed(**{key: getattr(config, key) for key in {*MACHINE, "data"}})
     elif folder:
         runs.claim(folder)
     say(f"{config.model} on {config.data} ({config.level}), {describe(config)}")
-    data = data or load_data(config)
+    data = data or load_data(config, stored.rules if stored else None)
     say("photos: " + ", ".join(f"{len(scenes)} {split}" for split, scenes in data.splits.items()))
+    if data.unlabelled:
+        say(f"unlabelled photos, which are not used: {data.unlabelled}")
+    code = code_of(config)
     trainer = Trainer(config, data, progress=(verbose or progress) and is_first)
     precision = str(trainer.precision or torch.float32).removeprefix("torch.")
     say(f"{trainer.parameters:,} trainable parameters, on {trainer.device} in {precision}")
@@ -398,7 +409,6 @@ def fit(
     if not is_first:
         folder = None
     if folder:
-        code = fingerprint([fit, *classes_of(trainer.model)])[:12]
         runs.begin(folder, config, data, trainer.model, code, stored)
 
     while not trainer.finished:
@@ -468,7 +478,7 @@ def train_seeds(settings: dict[str, Any], seeds: list[int], out: str | None, res
     config = configure(**settings)
     folder = Path(out) if out else runs.default_folder(config.model, config.data, resume)
     jobs = series.seed_jobs(config, seeds, folder)
-    if series.finish(jobs, folder, load_data, Trainer, fit):
+    if series.finish(jobs, folder, code_of, load_data, Trainer, fit):
         print(f"\n{compare.markdown(compare.rows_of([job.folder for job in jobs]))}")
 
 
@@ -483,7 +493,9 @@ def train_table(
     folder = Path(out or f"runs/tables-{data}-{level}")
     rows = series.table_jobs(TABLES[name], settings, seeds, folder)
     beside.check_may_write(name, folder)
-    if series.finish([job for row in rows for job in row], folder, load_data, Trainer, fit):
+    if series.finish(
+        [job for row in rows for job in row], folder, code_of, load_data, Trainer, fit
+    ):
         print(f"\n{beside.write(name, [[job.folder for job in row] for row in rows], folder)}")
         print(f"\nsaved as {folder / name}.md, .csv and .png")
 
@@ -521,10 +533,13 @@ def evaluate_run(
         check_may_replace(Path(out) / "report.png", ["metrics.json", "predictions.csv"])
         stale = mistakes.earlier_pictures(Path(out))
 
-    data = read_data(config if is_own_data else config.changed(first_format=runs.FORMAT), ["test"])
-    asked = data.scenes if data.drawn else data.splits["test"]  # with no split named, all of them
+    rules = stored.rules if is_own_data else Rules()
+    data = read_data(config, rules, ["test"])
+    asked = data.splits["test"]
     renumber(asked, data.classes, stored.classes, f"{config.data} and {run}")
-    sources = [partial(read_data, c) for c in (stored.config.changed(cache_gb=0), config)]
+    sources = [
+        partial(read_data, c, stored.rules) for c in (stored.config.changed(cache_gb=0), config)
+    ]
     scenes = seen.unseen(stored.folder, asked, sources, config.cache_gb > 0)
     if asked and not scenes:
         raise UserError(
@@ -532,7 +547,7 @@ def evaluate_run(
             "There is nothing to score."
         )
     left_out = len(asked) - len(scenes)
-    data = made_ready(Data(stored.classes, {"test": scenes}, data.problems), config)
+    data = made_ready(Data(stored.classes, {"test": scenes}, data.problems), config, rules)
 
     model, _, _ = runs.load_model(stored.folder, config.device, cache_gb=config.cache_gb)
     test, probabilities = evaluate(model, data, "test", config, progress=True)

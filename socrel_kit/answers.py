@@ -17,6 +17,8 @@ from socrel_kit.scenes import Box, Pair, Scene
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+INCOMPLETE = "the detector is unsure of this photo, and has probably missed people"
+
 
 def percent(probability: float) -> str:
     return f"{min(probability, 0.99):.0%}"  # no guess should read as certain
@@ -30,6 +32,7 @@ class Prediction:
     words: dict[str, list[str]] = field(default_factory=dict)  # of ConSoR's prompts
     attention: np.ndarray | None = None  # (pairs, L): where ConSoR's decoder looked
     left_out: list[Box] = field(default_factory=list)  # people who were found, but are minor
+    incomplete: bool = False  # the detector has probably missed some people
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -46,7 +49,7 @@ class Prediction:
             return {"relation": self.classes[label], "probabilities": chances}
 
         pairs = zip(self.scene.pairs, self.probabilities)
-        found = {
+        found: dict[str, Any] = {
             "boxes": [list(box) for box in self.scene.boxes],
             "pairs": [{"a": a, "b": b} | answer(p.argmax(), p) for (a, b), p in pairs],
             "groups": [
@@ -54,6 +57,8 @@ class Prediction:
             ],
             "left_out": [list(box) for box in self.left_out],
         }
+        if self.incomplete:
+            found["incomplete"] = True
         return found | {"words": self.words} if self.words else found
 
     def verdict(self, group: Group, names: list[str]) -> str:
@@ -112,11 +117,18 @@ class Prediction:
             return ", ".join(f"[{person} {colour_name(person)}]" for person in people)
 
         count = len(self.scene.boxes)
-        lines = [f"{self.scene.name}: {count} {'person' if count == 1 else 'people'}"]
+        people = f"{count} {'person' if count == 1 else 'people'}"
+        lines = [f"{self.scene.name}: {'at least ' if self.incomplete else ''}{people}"]
+        if count == 0:
+            return f"{self.scene.name}: the detector found nobody. If it missed people, use --box."
         if self.left_out:
             lines[0] += f" ({len(self.left_out)} more left out as too small; --everyone keeps them)"
-        if count < 2:
-            return f"{lines[0]}. A relation needs two, so there is none to tell."
+        if self.incomplete:
+            lines.append(f"  {INCOMPLETE}; crop it, or use --box")
+        elif count == 1:
+            lines[0] += ". A relation needs two, so there is none to tell."
+        if count == 1:
+            return "\n".join(lines)
         for group in self.groups:
             lines.append(f"  {badges(group.people)}: {self.verdict(group, self.classes)}")
             if group.exceptions:
@@ -162,6 +174,8 @@ class Prediction:
         notes = self.between_groups(names)
         if self.left_out:
             notes.append(f"{len(self.left_out)} more left out as too small (thin dotted boxes)")
+        if self.incomplete:
+            notes.append(INCOMPLETE)
         if self.words:
             notes.append(f"prompt words: {'; '.join(', '.join(x) for x in self.words.values())}")
         looks = {}

@@ -4,6 +4,7 @@ An entry is named by a hash of all that decides it: the weights, the precision, 
 libraries' versions, and the very tensors that go in (pixels and boxes, or tokens).
 """
 
+import hashlib
 import os
 import shutil
 import time
@@ -22,9 +23,17 @@ from torch import Tensor, nn
 import socrel
 from socrel_kit.devices import autocast
 from socrel_kit.files import atomically, cache_folder
-from socrel_kit.fingerprints import digest, fingerprint, is_library
+from socrel_kit.fingerprints import Fingerprint, is_library
 
 Tensors = tuple[Tensor, ...]
+
+
+def digest(text: str, tensors: Iterable[Tensor]) -> str:
+    sha = hashlib.sha256(text.encode())
+    for x in tensors:
+        sha.update(f"{x.dtype}{x.shape}".encode())
+        sha.update(x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return sha.hexdigest()
 
 
 class Cache:
@@ -133,7 +142,9 @@ class Recall:
         """Worked out at every call: a notebook may have changed the code since the last."""
         parts = [x for x in self.network.modules() if not is_library(type(x).__module__)]
         owner = getattr(function, "__self__", self.network)
-        return fingerprint([function, pack, *(x.forward for x in parts)], [*parts, owner])
+        settings = owner.settings.flat() if isinstance(owner, socrel.Model) else {}  # type: ignore[attr-defined]
+        code = [function, pack, *(x.forward for x in parts)]
+        return Fingerprint(code, [*parts, owner], settings).hash()
 
     def compute(self, function: Callable, items: Sequence[Any]) -> list[Tensors]:
         """A GPU takes the items together. A CPU would gain little by it, and one at a time an

@@ -10,6 +10,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
+from typing import Any
 
 from socrel_kit.errors import UserError
 from socrel_kit.papers import TABLES
@@ -17,6 +18,11 @@ from socrel_kit.papers import TABLES
 Command = Callable[[list[str] | None], None]
 ACTIONS = ["plugin", "out", "resume", "table", "eval", "mistakes", "compare", "against", "draw"]
 NEEDS = [("mistakes", "eval"), ("mistakes", "out"), ("against", "compare"), ("draw", "compare")]
+# The only flags that these actions use.
+USED_BY = {
+    "compare": {"against", "draw"},
+    "eval": {"data", "root", "level", "skip_missing", "device", "set", "plugin", "out", "mistakes"},
+}
 
 
 def command(run: Command) -> Callable[..., None]:
@@ -61,6 +67,32 @@ def add_plugin_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE", help=help)
 
 
+def refuse_unused_data_flags(parser: ArgumentParser, given: dict[str, Any]) -> None:
+    data = given.get("data", "toy")
+    for flag in "root", "skip_missing":
+        if data == "toy" and given.get(flag):
+            parser.error(f"the toy world does not use --{flag.replace('_', '-')}. Name --data.")
+    if data not in ("toy", "pisc", "pipa") and given.get("level") == "coarse":
+        parser.error("a table has only its own classes, so it does not use --level coarse")
+
+
+def refuse_unused_flags(parser: ArgumentParser, given: dict[str, Any]) -> None:
+    """A flag that changes nothing would let the user believe that it did."""
+    given = {flag: value for flag, value in given.items() if value != []}
+    for action in USED_BY.keys() & given.keys():
+        if unused := [flag for flag in given if flag not in (action, *USED_BY[action])]:
+            names = ", ".join(f"--{flag.replace('_', '-')}" for flag in unused)
+            parser.error(f"--{action} does not use {names}")
+    if "table" in given and "resume" in given:
+        parser.error("--table does not use --resume: repeating the command always goes on")
+    if given.keys() & {"eval", "compare", "resume"}:  # the data and the model are the run's
+        return
+    given = given | dict(item.partition("=")[::2] for item in given.get("set", []))
+    refuse_unused_data_flags(parser, given)
+    if "plugin" in given and not given.keys() & {"model", "table"}:
+        parser.error("--plugin only registers models. Name the one to train with --model")
+
+
 def train_flags(argv: list[str] | None = None) -> Namespace:
     """The flags that say what to do, and in .settings those that were given for the run."""
     parser = ArgumentParser(
@@ -97,18 +129,20 @@ def train_flags(argv: list[str] | None = None) -> Namespace:
     for flag, needed in NEEDS:
         if flag in settings and needed not in settings:
             parser.error(f"--{flag} needs --{needed}")
+    refuse_unused_flags(parser, settings)
     actions = {key: settings.pop(key, None) for key in ACTIONS}
     actions["seeds"] = None
     if len(settings.get("seed", [])) > 1:
-        if actions["eval"]:
-            parser.error("--eval takes the seed from the run")
         actions["seeds"] = settings.pop("seed")
     elif "seed" in settings:
         [settings["seed"]] = settings["seed"]
+    flags = dict(settings)
     for item in settings.pop("set", []):
         key, equals, value = item.partition("=")
         if not equals:
             parser.error(f"--set {item}: write KEY=VALUE, as in --set lr=0.001")
+        if key.strip() in flags and str(flags[key.strip()]).lower() != value.strip().lower():
+            parser.error(f"{key.strip()} is given both as a flag and with --set. Give it once.")
         settings[key.strip()] = value.strip()
     if actions["seeds"] and "seed" in settings:
         parser.error("give the seed once, with --seed")
@@ -140,7 +174,6 @@ def data_flags(argv: list[str] | None = None) -> Namespace:
     actions = parser.add_subparsers(dest="action", required=True)
     check = actions.add_parser("check", help="count a dataset's pairs and list its mistakes")
     add_data_flags(check)
-    check.add_argument("--seed", type=int, help=SUPPRESS)  # so that train.py's flags can be pasted
     check.add_argument("--json", action="store_true")
     check.set_defaults(data="toy", level="fine")
     download = actions.add_parser("download", help="fetch pretrained weights and example photos")
@@ -150,7 +183,10 @@ def data_flags(argv: list[str] | None = None) -> Namespace:
     label.add_argument("photos", metavar="PHOTOS", help="a folder")
     label.add_argument("--out", metavar="PAIRS.csv", default="pairs.csv")
     add_people_flags(label)
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.action == "check":
+        refuse_unused_data_flags(check, vars(args))
+    return args
 
 
 def predict_flags(argv: list[str] | None = None) -> Namespace:

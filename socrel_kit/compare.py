@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from socrel_kit.errors import UserError, note
 from socrel_kit.fingerprints import digest
 from socrel_kit.intervals import DRAWS, Estimate, Seeds
 from socrel_kit.runs import Run, read_run
+from socrel_kit.scenes import Pair
 from socrel_kit.scoreboard import markdown_table, number, with_interval
 from socrel_kit.settings import KINDS, MACHINE, checked, kind_of
 
@@ -76,12 +77,15 @@ def read_predictions(run: Run) -> list[list[str]]:
 def bootstrap(run: Run, times: int) -> dict[str, np.ndarray]:
     """Each score under each reweighting of the test photos, which are ordered by name."""
     header, *rows = read_predictions(run)
-    graphs: dict[str, dict] = {name: {} for name in sorted(row[0] for row in rows)}
-    rows.sort(key=lambda row: (row[0], int(row[1]), int(row[2])))
-    for name, a, b, label, *_ in rows:
-        graphs[name][int(a), int(b)] = header.index(label, 4) - 4
-    probabilities = np.array([row[4:] for row in rows], float)
-    return intervals.Photos(probabilities, list(graphs.values()), times).draws()
+    photos: dict[str, dict[Pair, list[str]]] = defaultdict(dict)
+    people: dict[str, dict[str, int]] = defaultdict(dict)  # a table may give its people any ids
+    for image, first, second, *answer in rows:
+        a, b = sorted(people[image].setdefault(x, len(people[image])) for x in (first, second))
+        photos[image][a, b] = answer
+    ordered = [photos[x] for x in sorted(photos, key=lambda x: (PureWindowsPath(x).name, x))]
+    graphs = [{pair: header.index(x[0], 4) - 4 for pair, x in some.items()} for some in ordered]
+    probabilities = np.array([some[pair][1:] for some in ordered for pair in sorted(some)], float)
+    return intervals.Photos(probabilities, graphs, times).draws()
 
 
 def fingerprints_of(run: Run) -> dict[str, str]:

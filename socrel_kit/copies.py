@@ -22,6 +22,7 @@ from PIL import Image
 from socrel_kit import photos
 from socrel_kit.errors import UserError
 from socrel_kit.files import cache_folder, write_json
+from socrel_kit.fingerprints import Fingerprint
 from socrel_kit.scenes import Identity, Scene
 
 SIDE, WAVES = 16, 12  # of the grey thumbnail, and how many of its waves count each way
@@ -50,8 +51,7 @@ def identity_of(scene: Scene) -> Identity:
 
 def index_file() -> Path:
     """Where identities are remembered. Its name changes with the code that works them out."""
-    code = Path(__file__).read_bytes() + Path(photos.__file__).read_bytes()
-    return cache_folder() / f"photos-{hashlib.sha256(code).hexdigest()[:8]}.json"
+    return cache_folder() / f"photos-{Fingerprint([identity_of]).hash()}.json"
 
 
 def stamp(path: Path) -> str:
@@ -92,15 +92,17 @@ def identify(scenes: Sequence[Scene], remember: bool = True) -> list[str]:
     return problems
 
 
-def alike(ours: Sequence[str], theirs: Sequence[str], share: float) -> Iterator[tuple[int, int]]:
-    """The signatures (a, b) that differ by under this share of a's contrast, and by few levels."""
+def alike(
+    ours: Sequence[str], theirs: Sequence[str], levels: float = 6
+) -> Iterator[tuple[int, int]]:
+    """The signatures (a, b) that differ by under so many grey levels, or fewer if a is dim."""
 
     def numbers(signatures: Sequence[str]) -> np.ndarray:
         values = np.frombuffer(b"".join(map(base64.b64decode, signatures)), "<f2")
         return values.reshape(-1, WAVES**2).astype(float)
 
     a, b = numbers(ours), numbers(theirs)
-    limit = (share * np.linalg.norm(a[:, 1:], axis=1)).clip(0.01, 6)
+    limit = (0.3 * np.linalg.norm(a[:, 1:], axis=1)).clip(0.01, levels)
     order = a[:, 0].argsort()  # by brightness, so that a few at a time meet only their equals
     for start in range(0, len(a), 256):
         some = order[start : start + 256]
@@ -134,7 +136,7 @@ def groups_of_copies(scenes: Sequence[Scene]) -> list[list[Scene]]:
     signatures = [identity.signature for _, identity in known]
     small = cache(lambda n: thumbnail(scenes[n]))
     group_of = [[n] for n in range(len(scenes))]
-    for first, second in alike(signatures, signatures, share=0.3):
+    for first, second in alike(signatures, signatures):
         (a, one), (b, other) = known[first], known[second]
         if group_of[a] is group_of[b]:
             continue

@@ -1,10 +1,11 @@
 """Finding people and objects with DETR."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area, box_convert, nms
+from torchvision.ops import box_convert
 from torchvision.transforms.v2 import functional as T
 from tqdm import tqdm
 
@@ -12,31 +13,22 @@ import socrel
 from socrel_kit.cache import Cache, Recall, Tensors
 from socrel_kit.devices import autocast, low_precision, seeded
 from socrel_kit.errors import downloading
+from socrel_kit.people import People, find_people
 from socrel_kit.scenes import Box, Scene
 
 NAME = "facebook/detr-resnet-50"
 PERSON = 1  # COCO's class number
 FULL_SIZE = 800  # the short edge that DETR was evaluated at
 PEOPLE_SIZE = 480  # the smallest that it was trained at, which is enough for people
-MIN_SIZE = 0.3  # of a person who matters, beside the largest; chosen by tests/people.py
 
 
-def pixels(scene: Scene, size: int) -> Tensor:
-    photo, _ = scene.open(at_least=size)
+def pixels(scene: Scene, size: int, region: Box = (0, 0, 1, 1)) -> Tensor:
+    """A region of the photo, given as fractions, with its short edge at this size."""
+    x1, y1, x2, y2 = region
+    photo, _ = scene.open(at_least=round(size / max(x2 - x1, y2 - y1)))
+    width, height = photo.size
+    photo = photo.crop((x1 * width, y1 * height, x2 * width, y2 * height))
     return T.resize(T.pil_to_tensor(photo), [size], max_size=size * 1333 // 800)
-
-
-def persons(boxes: Tensor, confidence: Tensor, kind: Tensor) -> Tensor:
-    """DETR's guesses -> one box for each person, (n, 4), from left to right."""
-    sure = (kind == PERSON) & (confidence > 0.9)
-    boxes = boxes[sure][nms(boxes[sure], confidence[sure], 0.7)]
-    return boxes[(boxes[:, 0] + boxes[:, 2]).argsort()]
-
-
-def prominence(boxes: Tensor) -> Tensor:
-    """(n,): each person's size beside the largest's, where size is the root of the box's area."""
-    sizes = box_area(boxes).sqrt()
-    return sizes / sizes.max() if len(boxes) else sizes
 
 
 class Detector(socrel.Pretrained):
@@ -48,6 +40,7 @@ class Detector(socrel.Pretrained):
             self.detr = DetrForObjectDetection.from_pretrained(NAME)
         self.normalise = socrel.Normalise([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         self.requires_grad_(False).to(device).to(memory_format=torch.channels_last).eval()
+        self.precision = low_precision(True, device)
 
     def detect(self, image: Tensor, precision: torch.dtype | None = None) -> Tensors:
         """DETR's 100 guesses: boxes as fractions (100, 4), confidences and classes (100,)."""
@@ -62,14 +55,18 @@ class Detector(socrel.Pretrained):
     def detect_all(self, images: list[Tensor]) -> list[Tensors]:
         return [self.detect(image) for image in images]
 
-    def people(self, scene: Scene, min_size: float | None = None) -> tuple[list[Box], list[Box]]:
-        """The people who matter, from left to right, and the minor ones, in pixels as shown."""
+    def detect_people(self, scene: Scene, region: Box, mirrored: bool) -> tuple[Tensor, Tensor]:
+        """The boxes of DETR's people in a region, as fractions of it, and their confidences."""
+        image = pixels(scene, PEOPLE_SIZE, region)
+        found = self.detect(image.flip(-1) if mirrored else image, self.precision)
+        boxes, confidence, kind = (x.cpu() for x in found)
+        if mirrored:
+            _, boxes = socrel.flip(image, boxes)
+        return boxes[kind == PERSON], confidence[kind == PERSON]
+
+    def people(self, scene: Scene, min_size: float | None = None) -> People:
         assert scene.kept is not None
-        found = self.detect(pixels(scene, PEOPLE_SIZE), low_precision(True, self.device))
-        boxes = persons(*(x.cpu() for x in found))
-        matters = prominence(boxes) >= (MIN_SIZE if min_size is None else min_size)
-        boxes = (boxes.double() * torch.tensor(scene.kept[1] * 2)).round(decimals=1)
-        return list(map(tuple, boxes[matters].tolist())), list(map(tuple, boxes[~matters].tolist()))
+        return find_people(partial(self.detect_people, scene), scene.kept[1], min_size)
 
     def add_objects(self, scenes: Sequence[Scene], cache: Cache) -> None:
         """Give each scene its detected objects, and the whole photo so that there is always one."""

@@ -35,7 +35,8 @@ def lettering(classes: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
     fonts, lacking = [], {ord(letter) for name in classes for letter in name}
     installed = sorted(font_manager.fontManager.ttflist, key=lambda x: x.name != "DejaVu Sans")
     for font in installed:
-        if lacking and font.style == "normal" and not font.name.startswith("Last Resort"):
+        is_regular = font.style == "normal" and font.weight == 400  # the face that will be drawn
+        if lacking and is_regular and not font.name.startswith("Last Resort"):
             has = lacking & font_manager.get_font(font.fname).get_charmap().keys()
             fonts += [font.name] if has else []
             lacking -= has

@@ -22,6 +22,12 @@ NOT_WESTERN = re.compile(
     r"|[a-z][¡¿£‘“][a-z]|(?<![\w ])[’”–—…][a-z]"  # a sign in the wrong place
     r"|(?!ç[ãõ]|éé|ää|öö|[öü]ß)[ß-ü]{2}"  # accented letters in a row
 )
+# Hidden folders, and those in which a NAS or a system keeps thumbnails or deleted files.
+SYSTEM_FOLDER = re.compile(
+    r"\..*|__MACOSX|@(eaDir|__thumb|Recycle|Recently-Snapshot|Transcode|sharebin|tmp)"
+    r"|#(recycle|snapshot)|\$RECYCLE\.BIN|RECYCLER|System Volume Information|.*\.lrdata",
+    re.IGNORECASE,
+)
 MARK = "Drawn by socrel"  # in the metadata of every picture that the project saves
 
 
@@ -36,14 +42,14 @@ def cache_folder() -> Path:
 
 def files_below(root: Path, depth: float = 4) -> tuple[list[str], list[str]]:
     """The files down to this many folders below root, and the paths that were passed over: hidden
-    ones, an archive's litter, and folders that are too deep, unreadable or visited before."""
+    ones, a system's own, and folders that are too deep, unreadable or visited before."""
     found: list[str] = []
     passed: list[str] = []
     visited = set()
     walk = os.walk(root, followlinks=True, onerror=lambda error: passed.append(error.filename))
     for folder, folders, names in walk:
         inside = Path(folder).relative_to(root)
-        hidden = inside.name.startswith(".") or inside.name == "__MACOSX"
+        hidden = SYSTEM_FOLDER.fullmatch(inside.name)
         if hidden or len(inside.parts) > depth or os.path.realpath(folder) in visited:
             passed.append(folder)
             folders.clear()

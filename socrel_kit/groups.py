@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from socrel_kit.scenes import Pair
-from socrel_kit.tables import class_key
+from socrel_kit.spelling import class_key
 
 SURE = 0.6  # below this probability, an answer is shown as doubtful
 

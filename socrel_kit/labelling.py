@@ -6,14 +6,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from socrel_kit import portraits
+from socrel_kit.answers import INCOMPLETE
 from socrel_kit.detector import Detector
 from socrel_kit.devices import pick_device
 from socrel_kit.drawing import save
-from socrel_kit.errors import UserError, refuse
+from socrel_kit.errors import UserError, note, refuse
 from socrel_kit.files import check_may_draw, write_csv
 from socrel_kit.folders import photos_below
 from socrel_kit.photos import read_photo
-from socrel_kit.scenes import Scene
+from socrel_kit.scenes import MAX_PEOPLE, Scene, scene_problems
 from socrel_kit.sheets import CORNERS
 
 
@@ -39,8 +40,14 @@ def start_table(folder: Path, table: Path, min_size: float | None) -> None:
         except UserError as error:
             problems.append(str(error))
             continue
-        scene.boxes, others = detector.people(scene, min_size)
-        left_out += len(others)
+        people = detector.people(scene, min_size)
+        scene.boxes = people.boxes
+        left_out += len(people.left_out)
+        if people.incomplete:
+            note(f"{photo}: {INCOMPLETE}.")
+        if len(scene.boxes) > MAX_PEOPLE:
+            problems += scene_problems(scene, None)
+            continue
         if not scene.pairs:
             alone += 1
             continue

@@ -61,6 +61,6 @@ def draw(mistakes: Sequence[Mistake], classes: Sequence[str], folder: Path) -> s
     for rank, mistake in enumerate(mistakes, start=1):
         path = folder / f"mistake-{rank:03}.png"
         drawing.save(mistake.figure(classes), path)
-        a, b = mistake.pair
+        a, b = map(mistake.scene.id_of, mistake.pair)
         lines.append(f"{path}: {mistake.scene.name}, {a} and {b}: {mistake.text(classes)}")
     return "\n".join(lines) or "No test pair was answered wrongly."

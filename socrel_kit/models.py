@@ -1,5 +1,7 @@
 """A configuration -> a model on its device, and the part of it that a run has to store."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,8 @@ def build(
     cls = recipe_of(config.model).cls
     if config.finetune and "finetune" in cls.reads(config):
         cache = None
-    zoo = Zoo(device, low_precision(config.amp, device), cache, word_lists)
+    corpora = partial(word_lists, config.full_corpora)
+    zoo = Zoo(device, low_precision(config.amp, device), cache, corpora)
     try:
         with seeded(config.seed, torch.device("cpu")):
             model = cls(config, classes, zoo)

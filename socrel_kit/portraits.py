@@ -42,11 +42,12 @@ def outlined(person: int, width: float) -> dict[str, Any]:
     return {"color": palette.colour(person), "lw": width, "path_effects": [edge]}
 
 
-def draw_badge(ax: Axes, person: int, x: float, y: float, size: float = 11) -> None:
+def draw_badge(ax: Axes, person: int, x: float, y: float, size: float = 11, name: str = "") -> None:
     disc = {"boxstyle": "circle,pad=0.25", "fc": palette.colour(person), "ec": "#222222"}
     style: dict[str, Any] = {"ha": "center", "va": "center", "weight": "bold", "zorder": 5}
-    size *= 0.8 if person > 9 else 1
-    ax.text(x, y, str(person), c=palette.ink(person), size=size, bbox=disc, **style)
+    name = name or str(person)
+    size *= 0.8 if len(name) > 1 else 1
+    ax.text(x, y, name, c=palette.ink(person), size=size, bbox=disc, parse_math=False, **style)
 
 
 def spread(wanted: np.ndarray, gap: float) -> np.ndarray:
@@ -63,7 +64,7 @@ def spread(wanted: np.ndarray, gap: float) -> np.ndarray:
 
 
 def draw_photo(
-    ax: Axes, photo: Image.Image, people: Sequence[int], boxes: np.ndarray, minor: np.ndarray
+    ax: Axes, photo: Image.Image, people: Mapping[int, str], boxes: np.ndarray, minor: np.ndarray
 ) -> float:
     """These people's boxes, and the minor ones, are fractions. Gives the place below the photo."""
     scale = min(WIDTH / photo.width, 7 / photo.height)
@@ -81,7 +82,7 @@ def draw_photo(
         foot = np.clip(x, 0.8 * x1 + 0.2 * x2, 0.2 * x1 + 0.8 * x2)  # below its own badge
         line = [x, foot, foot], [BADGE / 2, top, y1]
         ax.plot(*line, marker="v", markevery=[2], ms=5, **outlined(person, 1.6))
-        draw_badge(ax, person, x, BADGE / 2, 11 * gap / BADGE)
+        draw_badge(ax, person, x, BADGE / 2, 11 * gap / BADGE, people[person])
     return top + height + 0.12
 
 
@@ -94,7 +95,13 @@ def portrait(photo: Image.Image, box: np.ndarray) -> Image.Image:
 
 
 def draw_card(
-    ax: Axes, card: Card, photo: Image.Image, boxes: np.ndarray, top: float, lettering: dict
+    ax: Axes,
+    card: Card,
+    scene: Scene,
+    photo: Image.Image,
+    boxes: np.ndarray,
+    top: float,
+    lettering: dict,
 ) -> float:
     """The frame is dashed if the answer is in doubt. Gives the place below the card."""
     y = top + 0.08
@@ -109,7 +116,7 @@ def draw_card(
         x1, y1 = 0.14 + column * (width + 0.06), y + row * (height + 0.06)
         ax.imshow(portrait(photo, boxes[person]), extent=(x1, x1 + width, y1 + height, y1))
         ax.add_patch(Rectangle((x1, y1), width, height, fill=False, **outlined(person, 2)))
-        draw_badge(ax, person, x1 + 0.13, y1 + height - 0.13, size=9)
+        draw_badge(ax, person, x1 + 0.13, y1 + height - 0.13, 9, scene.id_of(person))
     bottom = y + math.ceil(len(card.people) / ACROSS) * (height + 0.06) + 0.04
     frame: dict[str, Any] = {"ec": card.colour, "lw": 2, "ls": "--" if card.doubtful else "-"}
     ax.add_patch(Rectangle((0.02, top), WIDTH - 0.04, bottom - top, fill=False, **frame))
@@ -132,9 +139,9 @@ def numbered(
     ax = figure.add_axes((0, 0, 1, 1))
     people = list(only or range(len(boxes)))
     minor = fractions(left_out, scene.kept[1] if scene.kept else photo.size)
-    y = draw_photo(ax, photo, people, boxes[people], minor)
+    y = draw_photo(ax, photo, {n: scene.id_of(n) for n in people}, boxes[people], minor)
     for card in cards:
-        y = draw_card(ax, card, photo, boxes, y, lettering)
+        y = draw_card(ax, card, scene, photo, boxes, y, lettering)
     for line in (line for note in notes for line in textwrap.wrap(note, 110)):
         ax.text(0.04, y, line, lettering | {"size": 9}, va="top")
         y += 0.2

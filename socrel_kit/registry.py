@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import socrel
 from socrel_kit.errors import UserError, nearest
-from socrel_kit.settings import KINDS, kind_of
+from socrel_kit.settings import KINDS, Config, checked, kind_of
 
 ModelClass = TypeVar("ModelClass", bound=type[socrel.Model])
 
@@ -48,6 +48,23 @@ def recipe_of(name: str) -> Recipe:
     return MODELS[name]
 
 
+def check_is_like(name: str, recipe: Recipe) -> None:
+    """Two settings choose another architecture, and only the classes that read them build it."""
+    builders = {
+        "reasoning": "socrel_kit.rivals.TRGATOrRival",
+        "encoders": "socrel_kit.baselines.ConSoROrRival",
+    }
+    for changes in {}, recipe.laptop, recipe.toy:
+        config = Config().changed(**checked(recipe.settings | changes, recipe.kinds))
+        for key, builder in builders.items():
+            value = getattr(config, key)
+            if value != getattr(Config, key) and key not in recipe.cls.reads(config):
+                raise UserError(
+                    f"the model {name} has {key}={value}, but its class {recipe.cls.__name__} "
+                    f"would ignore that. Subclass {builder}, or register it like another model."
+                )
+
+
 def register(
     name: str,
     like: str | None = None,
@@ -77,6 +94,7 @@ def register(
         if not issubclass(cls, parent.cls):  # it has the recipe, but not the code that reads these
             for key in inherit(parent.own):
                 del recipe.settings[key]
+        check_is_like(name, recipe)
         if caller.get("__package__") != __package__:
             place = Path(caller["__file__"]).name if "__file__" in caller else "a notebook"
             recipe.plugin = {"class": cls.__name__, "from": place}

@@ -122,7 +122,6 @@ class GR2NReasoner(nn.Module):
 
 
 REASONERS = {
-    "trgat": socrel.Reasoner,
     "gat": GATReasoner,
     "pairwise": PairwiseReasoner,
     "gr2n": GR2NReasoner,
@@ -147,6 +146,8 @@ class TRGATOrRival(socrel.TRGAT):
                 del self.gap_encoder
 
     def make_reasoner(self, s: Any, classes: int) -> nn.Module:
+        if s.reasoning == "trgat":
+            return super().make_reasoner(s, classes)
         return REASONERS[s.reasoning](s, classes)
 
     def to_edges(self, maps: list[Tensor], batch: Batch) -> Tensor:
@@ -155,6 +156,13 @@ class TRGATOrRival(socrel.TRGAT):
     @classmethod
     def reads(cls, s: Any) -> set[str]:
         return (super().reads(s) | {"reasoning", "gat"}) - UNREAD[s.reasoning]
+
+    @classmethod
+    def problems(cls, s: Any) -> list[str]:
+        own_layer = cls.make_layer is not socrel.TRGAT.make_layer
+        if s.reasoning != "trgat" and own_layer and cls.make_reasoner is TRGATOrRival.make_reasoner:
+            return [f"reasoning={s.reasoning} never calls make_layer. Override make_reasoner."]
+        return super().problems(s)
 
     @classmethod
     def refit_layer(cls, s: Any) -> str | None:

@@ -19,17 +19,22 @@ from safetensors.torch import load_file, save_file
 import socrel
 from socrel_kit import models, seen
 from socrel_kit.cache import Cache
-from socrel_kit.config import name_of
+from socrel_kit.config import name_of, settings_read
 from socrel_kit.devices import pick_device
-from socrel_kit.errors import UserError, note
+from socrel_kit.errors import UserError, note, refuse
 from socrel_kit.files import atomically, fold, is_taken, write_csv, write_json
-from socrel_kit.fingerprints import digest, users_code
-from socrel_kit.scenes import Data, Scene
-from socrel_kit.settings import KINDS, Config, checked
-from socrel_kit.upgrade import upgraded
+from socrel_kit.fingerprints import PYTHON, digest, users_code
+from socrel_kit.scenes import Data, Scene, Typed
+from socrel_kit.settings import KINDS, MACHINE, Config, checked
+from socrel_kit.tables import Rules
+from socrel_kit.upgrade import rules_of, upgraded
 
-FORMAT = 2
+FORMAT = 3
 TRAINED = Path(__file__).with_name("trained")
+NOT_COMPARABLE = (
+    "was stored by an earlier release or under another Python, so an edit to its code since then "
+    "cannot be detected."
+)
 PACKAGES = ["torch", "torchvision", "timm", "open_clip_torch", "numpy", "pillow", "scikit-learn"]
 
 # --------------------------------------------------------------------------------------------------
@@ -48,12 +53,23 @@ class Run:
     plugin: dict[str, str] | None  # the user's class that the model is, and where it came from
     users_code: dict[str, Any] | None
     fingerprints: dict[str, str]  # of its data, its test split and its code; none in format 1
+    rules: Rules  # by which its data is read and split
+    kept_settings: list[str]  # those whose default has changed since it began
+
+    @property
+    def has_comparable_code(self) -> bool:
+        """An earlier release, or another Python, hashed the same code differently."""
+        return self.fingerprints.get("python") == PYTHON
 
 
 def locate(run: Path) -> Path:
     """The folder of a run, or of a trained model by its name. A run of the user's comes first."""
-    is_name = len(run.parts) == 1 and (TRAINED / run / "config.json").exists()
-    return TRAINED / run if is_name and not (run / "config.json").exists() else run
+    if len(run.parts) != 1 or not (TRAINED / run / "config.json").exists():
+        return run
+    if not (run / "config.json").exists():
+        return TRAINED / run
+    note(f"{run} is the run in the current folder, and not the trained model of that name.")
+    return run
 
 
 def read_run(folder: Path) -> Run:
@@ -69,13 +85,19 @@ def read_run(folder: Path) -> Run:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise ValueError(f"its format {stored['format']} needs a newer socrel")
-        settings = upgraded(stored["settings"]) if stored["format"] == 1 else stored["settings"]
+        stored = upgraded(stored)
+        settings = stored["settings"]
         common = checked({key: value for key, value in settings.items() if key in KINDS})
         others = {k: tuple(x) if isinstance(x, list) else x for k, x in settings.items()}
         config = Config().changed(**others | common)
         name = stored.get("name") or name_of(config)
         origin = stored.get("plugin"), stored.get("users_code"), stored.get("fingerprints", {})
-        return Run(folder, config, list(stored["classes"]), name, *origin)
+        split = None
+        if (folder / "split.json").exists():
+            split = json.loads((folder / "split.json").read_bytes())
+        rules = rules_of(stored["reader"], config.seed, split)
+        classes = list(stored["classes"])
+        return Run(folder, config, classes, name, *origin, rules, stored["kept_settings"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 
@@ -105,8 +127,29 @@ def check_same_code(run: Run, model: socrel.Model) -> None:
             f"{run.folder} was trained with code of yours ({parts}) that its model, "
             f"{run.config.model}, does not have now. Load that code first."
         )
-    if then != now:
-        note(f"your code for {run.config.model}, or Python, has changed since {run.folder} began.")
+    if then != now and run.has_comparable_code:
+        note(f"your code for {run.config.model} has changed since {run.folder} began.")
+    elif now and not run.has_comparable_code:
+        note(f"{run.folder} {NOT_COMPARABLE}")
+
+
+def check_same_settings(run: Run, config: Config) -> None:
+    """A run goes on only with the settings that it began with, but for the machine's."""
+    stored, asked = run.config.flat(), config.flat()
+    keys = sorted(settings_read(config) - MACHINE - {"data", *run.kept_settings})
+    advice = "Go on with the same settings, or choose another --out."
+    changed = [key for key in keys if stored.get(key) != asked[key]]
+    refuse([f"{run.folder} has {k}={stored.get(k)}, not {asked[k]}. {advice}" for k in changed])
+
+
+def check_same_data(run: Run, data: Data) -> None:
+    now = data_fingerprints(data)["data"]
+    if run.fingerprints.get("data", now) != now:
+        raise data_changed(run)
+
+
+def data_changed(run: Run) -> UserError:
+    return UserError(f"the data changed since {run.folder} began. Start a run with another --out.")
 
 
 def load_model(
@@ -129,6 +172,7 @@ def load_model(
 
 def load_progress(run: Run, data: Data) -> dict[str, Any] | None:
     """The state after the last whole epoch, or None if the run stopped during its first."""
+    check_same_data(run, data)
     path = run.folder / "last.pt"
     for draft in run.folder.glob(".????????-*"):  # left by a write that was killed
         draft.unlink(missing_ok=True)
@@ -140,11 +184,8 @@ def load_progress(run: Run, data: Data) -> dict[str, Any] | None:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         raise UserError(f"{path} is damaged, or holds more than tensors and numbers.") from None
-    photos = data_fingerprints(data)["data"]
-    if state["data"] != annotations(data) or run.fingerprints.get("data", photos) != photos:
-        raise UserError(
-            f"the data changed since {run.folder} began. Start a run with another --out."
-        )
+    if state["data"] != annotations(data):
+        raise data_changed(run)
     return state
 
 
@@ -212,6 +253,7 @@ def begin(
         claim(folder)  # again: another run may have begun while this one read its data
     elif resumed.fingerprints.get("code") != code:
         code = digest(f"{resumed.fingerprints.get('code')} {code}")[:12]
+    python = PYTHON if resumed is None or resumed.has_comparable_code else ""
     settings = config.flat()  # with absolute paths, so that --eval works from any folder
     if config.data in ("pisc", "pipa"):
         settings["root"] = config.root or f"data/{config.data}"
@@ -226,12 +268,16 @@ def begin(
         "settings": settings,
         "plugin": models.recipe_of(config.model).plugin,
         "users_code": users_code(model),
-        "fingerprints": data_fingerprints(data) | {"code": code},
+        "fingerprints": data_fingerprints(data) | {"code": code, "python": python},
+        "reader": data.reader,
+        "kept_settings": resumed.kept_settings if resumed else [],
         "packages": {name: version(name) for name in PACKAGES},
     }
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", content)
+        if data.drawn:
+            write_json(folder / "split.json", data.drawn)
         write_json(folder / "seen.json", seen.record(data))
 
 
@@ -254,6 +300,14 @@ def save_best(folder: Path, weights: dict[str, torch.Tensor], history: list[dict
 def write_predictions(
     folder: Path, probabilities: np.ndarray, scenes: Sequence[Scene], classes: list[str]
 ) -> None:
-    pairs = [(x.name, *pair, classes[c]) for x in scenes for pair, c in sorted(x.labels.items())]
-    rows = ([*pair, *row] for pair, row in zip(pairs, probabilities))
-    write_csv(folder / "predictions.csv", [["image", "a", "b", "label", *classes], *rows])
+    """A table's own names for its photos and people are kept, so that the two can be joined."""
+    rows: list[list[Any]] = [["image", "a", "b", "label", *classes]]
+    answers = iter(probabilities)
+    for scene in scenes:
+        answer_of = dict(zip(sorted(scene.labels), answers))
+        typed = scene.typed or Typed(scene.name, {}, sorted(scene.labels))
+        for a, b in typed.pairs:
+            pair = min(a, b), max(a, b)
+            label = classes[scene.labels[pair]]
+            rows.append([typed.image, scene.id_of(a), scene.id_of(b), label, *answer_of[pair]])
+    write_csv(folder / "predictions.csv", rows)

@@ -28,6 +28,15 @@ class Identity:
 
 
 @dataclass
+class Typed:
+    """A table's own names for a photo and its people, which its results must repeat."""
+
+    image: str
+    ids: dict[int, str] = field(default_factory=dict)  # from the columns a and b, by person
+    pairs: list[Pair] = field(default_factory=list)  # the labelled ones, in the table's order
+
+
+@dataclass
 class Scene:
     """A photo, its people, and the labels of some of their pairs."""
 
@@ -41,6 +50,8 @@ class Scene:
     cues: dict[Pair, int] = field(default_factory=dict)  # toy world: the labels that are drawn
     objects: list[Box] = field(default_factory=list)  # detected, as fractions; ConSoR-ObjDet only
     identity: Identity | None = None  # None until identified, or if the photo cannot be read
+    embedding: np.ndarray | None = None  # by which near-duplicates are found
+    typed: Typed | None = None  # how a table of the user's names it
     kept: tuple[Image.Image, Size] | None = None  # what read_photo gave, to decode only once
 
     @property
@@ -51,6 +62,9 @@ class Scene:
     def pairs(self) -> list[Pair]:
         """Every pair, labelled or not, in the order of a model's logits."""
         return list(combinations(range(len(self.boxes)), 2))
+
+    def id_of(self, person: int) -> str:
+        return self.typed.ids.get(person, str(person)) if self.typed else str(person)
 
     def open(self, at_least: int = MAX_PIXELS) -> tuple[Image.Image, np.ndarray]:
         """The RGB photo and its (N, 4) boxes as fractions of it."""
@@ -76,7 +90,10 @@ class Data:
     splits: dict[str, list[Scene]]
     problems: list[str] = field(default_factory=list)  # the mistakes that the reader met
     left_out: dict[str, int] = field(default_factory=dict)  # missing photos skipped, by split
-    drawn: bool = False  # the file names no split, so one was drawn
+    drawn: dict[str, list[str]] | None = None  # each split's photos, if the file names no split
+    reader: int = 3  # the version of the rules by which it was read
+    unlabelled: int = 0  # photos that are not used, because none of their pairs has a label
+    near_duplicates: dict[str, int] = field(default_factory=dict)  # of an earlier split's photos
     copies: dict[str, list[Scene]] = field(default_factory=dict)  # of an earlier split's photos
 
     @property

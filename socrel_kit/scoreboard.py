@@ -9,6 +9,7 @@ COUNTS = {
     "photos_left_out": "left out: missing",
     "photos_seen": "left out: seen by the run",
     "duplicates": "copies of an earlier split's",
+    "near_duplicates": "like an earlier split's",
 }
 
 
@@ -31,11 +32,21 @@ def markdown_table(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
+def near_duplicates_caution(count: int) -> str:
+    return (
+        f"{count} of the test photos closely resemble a training or validation photo, as the "
+        "frames of a burst or of a fixed camera do.\nSo the score holds for more photos of the "
+        "same scenes, and may be too high for new scenes."
+    )
+
+
 def cautions(split: str, scores: dict[str, Any]) -> list[str]:
     lines = []
     if lacking := [name for name, recall in scores["recall"].items() if recall is None]:
         effect = "mAP leaves that out" if scores["mAP"] is not None else "one class has no mAP"
         lines.append(f"{split} has no pair of: {', '.join(lacking)}; {effect}.")
+    if split == "test" and scores.get("near_duplicates"):
+        lines.append(near_duplicates_caution(scores["near_duplicates"]))
     if seen := scores.get("photos_seen"):
         lines.append(
             f"Left out {seen} of the photos, because the run trained or validated on them."

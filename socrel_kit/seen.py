@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from socrel_kit.copies import alike, identify
+from socrel_kit.copies import alike, identify, same_picture, thumbnail
 from socrel_kit.errors import UserError, note
 from socrel_kit.scenes import Data, Scene
 from socrel_kit.upgrade import photo_id
@@ -23,14 +24,19 @@ def record(data: Data) -> dict[str, list[str]]:
     }
 
 
-def recovered(ids: set[str], sources: Sequence[Callable[[], Data]], remember: bool) -> list[str]:
-    """Format 1 kept only names and boxes. The photos that still answer to those give signatures."""
-    found: dict[str, Scene] = {}
+def photos_of(sources: Sequence[Callable[[], Data]], remember: bool) -> list[Scene]:
+    """Those of the run's photos that can still be read."""
+    scenes: list[Scene] = []
     for read in sources:
         with suppress(UserError, OSError):  # the run's data may be gone
-            scenes = [scene for scene in read().scenes if photo_id(scene) in ids]
-            identify(scenes, remember)
-            found = {photo_id(scene): scene for scene in scenes if scene.identity} | found
+            scenes += read().scenes
+    identify(scenes, remember)
+    return [scene for scene in scenes if scene.identity]
+
+
+def recovered(ids: set[str], photos: Sequence[Scene]) -> list[str]:
+    """Format 1 kept only names and boxes. The photos that still answer to those give signatures."""
+    found = {photo_id(scene): scene for scene in reversed(photos) if photo_id(scene) in ids}
     if len(found) < len(ids):
         note(
             f"{len(ids) - len(found)} of this run's photos are no longer where it found them. It "
@@ -51,14 +57,27 @@ def unseen(
             "out of the score. --resume writes it again."
         ) from None
     identify(scenes, remember)
+    photos = cache(lambda: photos_of(sources, remember))
     if isinstance(stored, list):
         ids = set(stored)
         scenes = [scene for scene in scenes if photo_id(scene) not in ids]
-        stored = {"seen": recovered(ids, sources, remember), "new": []}
-    new = set(stored["new"])
-    asked = [
-        (x, x.identity.signature) for x in scenes if x.identity and x.identity.digest not in new
-    ]
-    matches = alike([signature for _, signature in asked], stored["seen"], share=0.18)
-    known = {id(asked[n][0]) for n, _ in matches}
-    return [scene for scene in scenes if id(scene) not in known]
+        stored = {"seen": recovered(ids, photos()), "new": []}
+    new, seen = set(stored["new"]), stored["seen"]
+    asked = [x for x in scenes if x.identity and x.identity.digest not in new]
+    signatures = [x.identity.signature for x in asked if x.identity]
+    originals = cache(lambda: {x.identity.signature: x for x in photos() if x.identity})
+    very_close = set(alike(signatures, seen, levels=1.9))
+    our_thumbnail = cache(lambda a: thumbnail(asked[a]))
+    its_thumbnail = cache(lambda b: thumbnail(originals()[seen[b]]))
+
+    def is_copy(a: int, b: int) -> bool:
+        """The frames of a fixed camera have similar signatures, so the pictures decide. If the
+        run's is gone, the signatures must be as close as those of one photo saved twice."""
+        if signatures[a] == seen[b]:
+            return True
+        if seen[b] in originals():
+            return same_picture(our_thumbnail(a), its_thumbnail(b))
+        return (a, b) in very_close
+
+    copies = {id(asked[a]) for a, b in alike(signatures, seen) if is_copy(a, b)}
+    return [scene for scene in scenes if id(scene) not in copies]

@@ -13,14 +13,15 @@ from typing import Any
 from socrel_kit import devices, processes, runs
 from socrel_kit.config import ALWAYS, STEPS, configure, name_of, preset_config, settings_read
 from socrel_kit.copies import identify
-from socrel_kit.errors import UserError, refuse
+from socrel_kit.errors import UserError, note, refuse
 from socrel_kit.files import is_taken
 from socrel_kit.fingerprints import digest
 from socrel_kit.forecast import expected_cost
 from socrel_kit.papers import Line, Table
 from socrel_kit.registry import recipe_of
 from socrel_kit.scenes import Data
-from socrel_kit.settings import MACHINE, Config, checked
+from socrel_kit.settings import Config, checked
+from socrel_kit.tables import Rules
 
 
 @dataclass
@@ -80,34 +81,40 @@ def table_jobs(
     return jobs
 
 
-def to_do(jobs: Sequence[Job], data: Data, folder: Path) -> list[Job]:
-    """The jobs that are not finished, each once. What is already there must be the same work."""
+def stored_runs(jobs: Sequence[Job], folder: Path) -> dict[Path, runs.Run]:
+    """The runs that the jobs' folders already hold. They must have the jobs' settings."""
     if folder.is_file() or (folder / "config.json").exists():
         raise UserError(f"{folder} is a file or a single run. Choose another --out.")
-    distinct = list({job.folder: job for job in jobs}.values())
-    photos = runs.data_fingerprints(data)["data"]
-    for job in distinct:
-        if not is_taken(job.folder):
-            continue
+    found = {}
+    for job in (job for job in jobs if is_taken(job.folder)):
         if not (job.folder / "config.json").exists():
             raise UserError(f"{job.folder} exists, and is not a run. Choose another --out.")
-        run = runs.open_run(job.folder)
-        ours, theirs = job.config.flat(), run.config.flat()
-        for key in sorted(settings_read(job.config) - MACHINE - {"data"}):
-            if ours[key] != theirs.get(key):
-                raise UserError(
-                    f"{job.folder} has {key}={theirs.get(key)}, not {ours[key]}. Repeat the "
-                    "command that began it, or choose another --out."
-                )
-        if run.fingerprints.get("data") != photos:
-            raise UserError(f"{job.folder} was trained on other data. Choose another --out.")
-    return [job for job in distinct if not job.finished]
+        found[job.folder] = runs.open_run(job.folder)
+        runs.check_same_settings(found[job.folder], job.config)
+    return found
+
+
+def check_same_code(stored: Sequence[runs.Run], code_of: Callable[[Config], str]) -> None:
+    """Otherwise an edited model would report its old scores as if they were new."""
+    comparable = [run for run in stored if run.has_comparable_code]
+    if stale := [
+        run.folder for run in comparable if run.fingerprints["code"] != code_of(run.config)
+    ]:
+        raise UserError(
+            f"the code has changed since {', '.join(map(str, stale))} began, so those scores would "
+            "not be this code's. Choose another --out, or delete those runs to train them again. "
+            "--compare still shows their scores."
+        )
+    for run in stored:
+        if not run.has_comparable_code:
+            note(f"{run.folder} {runs.NOT_COMPARABLE} It is used as it is.")
 
 
 def finish(
     jobs: Sequence[Job],
     folder: Path,
-    load_data: Callable[[Config], Data],
+    code_of: Callable[[Config], str],
+    load_data: Callable[[Config, Rules], Data],
     make_trainer: Callable,
     fit: Callable,
 ) -> bool:
@@ -115,9 +122,14 @@ def finish(
     True for the process that should report."""
     began = time.perf_counter()
     with processes.joined(devices.pick_device(jobs[0].config.device)):
-        data = load_data(jobs[0].config.changed(memory="patches"))
+        stored = list(stored_runs(jobs, folder).values())
+        check_same_code(stored, code_of)
+        rules = stored[0].rules if stored else Rules()  # all the runs must share one split
+        data = load_data(jobs[0].config.changed(memory="patches"), rules)
         identify(data.scenes, jobs[0].config.cache_gb > 0)
-        left = to_do(jobs, data, folder)
+        for run in stored:
+            runs.check_same_data(run, data)
+        left = list({job.folder: job for job in jobs if not job.finished}.values())
         processes.from_all(None)  # everyone has looked before the first process writes
         runs_in_all = len({job.folder for job in jobs})
         processes.tell(
@@ -125,7 +137,7 @@ def finish(
         )
 
         def data_for(config: Config) -> Data:
-            return load_data(config) if config.memory == "objects" else data
+            return load_data(config, rules) if config.memory == "objects" else data
 
         def trainers() -> Iterator[tuple[Any, int]]:
             recipes = {job.folder.parent: job.config for job in left}

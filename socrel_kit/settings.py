@@ -20,6 +20,7 @@ class Config(Settings):
     # These two defaults are what a run has that does not state them. The recipes give the papers'.
     gat: Literal["original", "residual"] = "residual"
     joint_width: int = 768  # r, for ViT and BERT, which have no joint space of their own
+    full_corpora: bool = False  # the paper's corpora, with the words that could insult people
     # Data
     data: str = "toy"
     root: str = ""
@@ -53,7 +54,6 @@ class Config(Settings):
     cache_gb: float = 20.0
     # Not for typing
     own: dict[str, Any] = field(default_factory=dict)  # the settings that the model brought
-    first_format: int = 2  # of the run when it began, which decides how its data is read
 
     def __getattr__(self, key: str) -> Any:
         """A model reads its own settings as it does the others: s.hops."""
@@ -71,7 +71,7 @@ class Config(Settings):
         return settings | own
 
 
-KINDS = {x.name: x.type for x in fields(Config) if x.name not in ("own", "first_format")}
+KINDS = {x.name: x.type for x in fields(Config) if x.name != "own"}
 MACHINE = {"device", "workers", "cache_gb", "root"}  # these may change when a run is resumed
 MAY_BE_ZERO = {
     "seed", "epochs", "refit_epochs", "interpersonal", "contextual", "fusion", "contrast",

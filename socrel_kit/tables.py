@@ -12,9 +12,11 @@ from pathlib import Path
 from socrel_kit.copies import identify
 from socrel_kit.errors import UserError
 from socrel_kit.files import files_below, fold
-from socrel_kit.label_studio import read_export
-from socrel_kit.scenes import MAX_PEOPLE, SPLITS, Box, Data, Pair, Scene
+from socrel_kit.label_studio import Export
+from socrel_kit.near_duplicates import add_embeddings
+from socrel_kit.scenes import MAX_PEOPLE, SPLITS, Box, Data, Pair, Scene, Typed
 from socrel_kit.sheets import BEYOND, COLUMNS, CORNERS, Finder, read_rows
+from socrel_kit.spelling import class_key, find_typos
 from socrel_kit.splits import draw_split
 
 SPLIT_NAMES = {
@@ -34,6 +36,8 @@ class Row:
     b: Box
     relation: str  # empty for an unlabelled pair
     split: str | None
+    image: str  # as typed
+    ids: tuple[str, str]  # the cells a and b, which may be empty
 
 
 def decimal_marks(rows: Sequence[dict[str, str]], delimiter: str) -> set[str]:
@@ -68,7 +72,8 @@ def parse(place: str, row: dict[str, str], marks: set[str], split_column: str | 
         if split is None:
             raise UserError(f"the {split_column or 'split'} is {typed!r}. Use train, val or test.")
     relation = unicodedata.normalize("NFC", " ".join(row["relation"].split()))
-    return Row(place, numbers[:4], numbers[4:], relation, split)
+    ids = row.get("a", ""), row.get("b", "")
+    return Row(place, numbers[:4], numbers[4:], relation, split, row["image"], ids)
 
 
 def photo_finder(folders: list[Path]) -> Finder:
@@ -99,19 +104,20 @@ def apart(a: Box, b: Box) -> float:
     return max(abs(x - y) for x, y in zip(a, b))
 
 
-def class_key(name: str) -> str:
-    """What spellings of one class share: No relation, no_relation and no-relation; 3 and 3.0."""
-    plain = fold(unicodedata.normalize("NFKC", name))  # full-width letters become usual ones
-    visible = "".join(c for c in plain if unicodedata.category(c) != "Cf")
-    visible = re.sub(r"(?<=\w)[.,;]$", "", visible)
-    return re.sub(r"(?<=[^\W\d_])[\s_\-‐‑–]+(?=\w)|(?<=\d)\.0+$", "", visible)
-
-
+@dataclass
 class Rules:
-    """How data is read and split. A stored run keeps the rules that it began with."""
+    """How data is read and split. A stored run keeps the rules and the split that it began with."""
 
+    stored_split: dict[str, list[str]] | None = None
+    toy_seed: int = 0  # of the toy world
+
+    version = 3
     slip = 2.0  # pixels by which one person's box may differ between rows
-    toy_seed = 0  # of the toy world
+    allows_copies = False  # in two splits
+    export = Export
+
+    def find_typos(self, uses: Counter[str]) -> dict[str, str]:
+        return find_typos(uses)
 
     def class_key(self, relation: str) -> str:
         if NO_VALUE.fullmatch(fold(relation)):
@@ -138,8 +144,16 @@ class Rules:
             )
         return found[0] if found else None
 
-    def draw(self, scenes: list[Scene]) -> dict[str, list[Scene]]:
+    def draw(self, scenes: list[Scene], remember: bool) -> dict[str, list[Scene]]:
+        add_embeddings(scenes, remember)
         return draw_split(scenes)
+
+    def split(self, scenes: list[Scene], remember: bool) -> dict[str, list[Scene]]:
+        identify(scenes, remember)  # a broken photo is reported later
+        by_name, stored = {scene.name: scene for scene in scenes}, self.stored_split
+        if stored and by_name.keys() == {name for names in stored.values() for name in names}:
+            return {split: [by_name[name] for name in stored[split]] for split in SPLITS}
+        return self.draw(scenes, remember)
 
 
 def people_of(rows: list[Row], slip: float) -> dict[Box, Box]:
@@ -205,20 +219,59 @@ def scene_of(
                 f"{where}: {photo.name} is in two splits: {row.split} here, {top.split} on "
                 f"{top.place}."
             )
+    scene.typed = as_typed(rows, scene, person_of)
     return scene, problems
 
 
+def as_typed(rows: list[Row], scene: Scene, person_of: dict[Box, Box]) -> Typed:
+    """The columns a and b count only if they give each person one id of their own."""
+    number = {box: n for n, box in enumerate(scene.boxes)}
+    pairs = [(number.get(person_of[x.a], -1), number.get(person_of[x.b], -1)) for x in rows]
+    ids = {link for row, pair in zip(rows, pairs) for link in zip(pair, row.ids) if link[1]}
+    if not len(ids) == len(dict(ids)) == len({name for _, name in ids}) == len(number):
+        return Typed(rows[0].image, {}, sorted(scene.labels))
+    labelled: dict[frozenset[int], Pair] = {}
+    for row, pair in zip(rows, pairs):
+        if row.relation:
+            labelled.setdefault(frozenset(pair), pair)
+    return Typed(rows[0].image, dict(ids), list(labelled.values()))
+
+
+def typo_problems(
+    by_photo: dict[Path, list[Row]], class_of: dict[str, str], rules: Rules, path: Path
+) -> list[str]:
+    rows = [row for some in by_photo.values() for row in some if row.relation]
+    typos = rules.find_typos(Counter(class_of[row.relation] for row in rows))
+    return [
+        f"{path}, {row.place}: {row.relation} looks like a typo of {meant}. Correct it or, if it "
+        "is a class of its own, give it a name that differs more."
+        for row in rows
+        if (meant := typos.get(class_of[row.relation]))
+    ]
+
+
 def read_table(
-    path: Path, root: Path | None = None, rules: Rules | None = None, remember: bool = True
+    path: Path,
+    root: Path | None = None,
+    rules: Rules | None = None,
+    remember: bool = True,
+    only_test: bool = False,
 ) -> Data:
-    """Without remember, nothing about the photos is written to the cache."""
+    """Without remember, nothing about the photos is written to the cache. With only_test, a table
+    that names no split is all test."""
     rules = rules or Rules()
     find = photo_finder([root, path.parent] if root else [path.parent])
     if path.suffix.lower() == ".json":
-        (placed, problems), delimiter = read_export(path, find), ","
+        export = rules.export(path, root or path.parent, find)
+        placed, problems, unlabelled, delimiter = (
+            export.rows,
+            export.problems,
+            export.unlabelled,
+            ",",
+        )
     else:
         lines, delimiter = read_rows(path)
-        placed, problems = [(f"line {n}", cells) for n, cells in lines.items()], []
+        placed, problems, unlabelled = [(f"line {n}", x) for n, x in lines.items()], [], 0
     rows = [cells for _, cells in placed]
     marks, split_column = decimal_marks(rows, delimiter), rules.split_column(rows, path)
     key_of = cache(rules.class_key)
@@ -238,6 +291,7 @@ def read_table(
 
     names = class_names(spellings, rules)
     label_of = {name: list(names).index(key_of(name)) for name in spellings}
+    problems += typo_problems(by_photo, {x: names[key_of(x)] for x in spellings}, rules, path)
     uses = Counter(photo.name for photo in by_photo)
     scenes, splits = [], defaultdict(list)
     for photo, its_rows in by_photo.items():
@@ -248,10 +302,14 @@ def read_table(
         if labelled := [row for row in its_rows if row.relation]:
             scenes.append(scene)
             splits[labelled[0].split].append(scene)
-    if split_column is not None:
-        return Data(list(names.values()), {split: splits[split] for split in SPLITS}, problems)
-    identify(scenes, remember)  # so that copies stay together; a broken photo is reported later
-    return Data(list(names.values()), rules.draw(scenes), problems, drawn=True)
+    data = Data(list(names.values()), {split: splits[split] for split in SPLITS}, problems)
+    data.unlabelled = unlabelled + len(by_photo) - len(scenes)
+    if split_column is None and only_test:
+        data.splits["test"] = scenes
+    elif split_column is None:
+        data.splits = rules.split(scenes, remember)
+        data.drawn = {split: [x.name for x in some] for split, some in data.splits.items()}
+    return data
 
 
 def renumber(scenes: list[Scene], classes: list[str], known: list[str], who: str) -> None:

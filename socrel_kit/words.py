@@ -5,6 +5,9 @@ Scenes and attributes name the categories of Places365 (Zhou et al., 2017; MIT l
 Objects are ImageNet-1k's classes as open_clip names them. Emotions are from Plutchik's wheel.
 """
 
+from collections.abc import Mapping, Sequence
+from functools import cache
+
 SCENES = """
 airfield, airplane cabin, airport terminal, alcove, alley, amphitheater, amusement arcade,
 amusement park, outdoor apartment building, aquarium, aqueduct, arcade, arch,
@@ -77,16 +80,61 @@ surprise, distraction, grief, sadness, pensiveness, loathing, disgust, boredom, 
 annoyance, vigilance, anticipation, interest
 """
 
+ANIMALS = 398  # ImageNet's first 398 classes
+# CLIP must pick some words for every photo, whether or not they fit, and it often picks them by how
+# the people look. These could demean them, sexualise them, call them criminal, or guess at their
+# health, origin or religion. Stored runs depend on this list, so a change needs a migration.
+OFFENSIVE = """
+burial chamber, catacomb, corral, jail cell, junkyard, landfill, natural history museum,
+nursing home, outdoor kennel, pet shop, slum, stable, swamp, veterinarian's office, watering hole,
+kasbah, medina, igloo, indoor church, outdoor church, outdoor mosque, outdoor synagogue,
+asian temple,
 
-def word_lists() -> dict[str, list[str]]:
+aged, dirt, dirty, moist, rusty, scary, sterile, praying,
+
+disgust, loathing, rage, terror,
+
+trash can, garbage truck, toilet seat, toilet paper, plunger, diaper, doormat, mop, broom, barrel,
+rain barrel, dumbbell, punching bag, weighing scale, piggy bank, muzzle, mousetrap, dog sled, tank,
+cauldron, carved pumpkin, hair wig, mask, face powder, chain, dishwasher, shipwreck,
+banana, cabbage, dough, hot dog, meatloaf, mashed potatoes, drumstick, coral fungus,
+stinkhorn mushroom, earth star fungus, hen of the woods mushroom, rapeseed,
+bra, bikini, miniskirt, tights, one-piece bathing suit, feather boa, screw,
+prison, police van, guillotine, assault rifle, rifle, revolver, holster, bulletproof vest, missile,
+cleaver, hatchet, chainsaw, balaclava ski mask, Pickelhaube,
+syringe, pill bottle, whiskey jug, neck brace, crutch, stretcher, oxygen mask,
+gas mask or respirator, mobile home,
+abaya, kimono, sarong, sombrero, poncho, maraca, burrito, guacamole, wok, gong, rickshaw, yurt,
+totem pole, thatched roof, cliff dwelling, bullock cart, mosque, prayer rug, stupa, church, altar,
+monastery, vestment
+"""
+
+
+def split(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
+
+
+@cache
+def excluded_words() -> frozenset[str]:
+    """The words that are never shown for a photo, and that new runs leave out of their corpora."""
     from open_clip import IMAGENET_CLASSNAMES  # slow to import, so only when it is needed
 
-    def split(text: str) -> list[str]:
-        return [word.strip() for word in text.split(",")]
+    return frozenset([*IMAGENET_CLASSNAMES[:ANIMALS], *split(OFFENSIVE)])
 
-    return {
+
+def without_excluded(corpora: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    excluded = excluded_words()
+    return {name: [x for x in words if x not in excluded] for name, words in corpora.items()}
+
+
+def word_lists(full: bool = False) -> dict[str, list[str]]:
+    """The four corpora. With full=True they are the paper's, animals and all."""
+    from open_clip import IMAGENET_CLASSNAMES
+
+    corpora = {
         "scene": split(SCENES),
         "attribute": split(ATTRIBUTES),
         "object": list(IMAGENET_CLASSNAMES),
         "emotion": split(EMOTIONS),
     }
+    return corpora if full else without_excluded(corpora)

@@ -5,6 +5,7 @@ python tests/claims.py SAMPLE OUT coarse     # only train, and only this level
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -16,8 +17,10 @@ from socrel_kit.scoreboard import markdown_table, number
 
 LEVELS = ["coarse", "fine"]
 OTHERS = ["socrel", "clip-zeroshot", "clip-frozen", "consor-visual", "gat gat=residual"]
-LARGE = "consor clip=ViT-L-14"
+CORPORA = "full_corpora=true"  # the claims are about the paper's method
+LARGE = f"consor clip=ViT-L-14 {CORPORA}"
 LINES = {x.title: x for name in ("trgat-1", "trgat-2", "consor-4") for x in TABLES[name].lines}
+LINES["ConSoR"] = replace(LINES["ConSoR"], recipe=f"consor {CORPORA}")
 LINES["socrel"] = Line("socrel", "socrel")
 LINES["residual GAT"] = Line("residual GAT", "gat gat=residual")
 LINES["ConSoR on ViT-L/14"] = Line("ConSoR on ViT-L/14", LARGE)
@@ -55,7 +58,8 @@ def train_level(sample, out, level):
         train.main(["--model", name, *changes, *data, *flags, "--out", str(folder)])
 
     for table in "trgat-1", "consor-3", "trgat-2":
-        train.main(["--table", table, *data, *seeds, "--out", str(out / level)])
+        changes = ["--set", CORPORA] if table == "consor-3" else []
+        train.main(["--table", table, *changes, *data, *seeds, "--out", str(out / level)])
     for recipe in OTHERS:
         model(recipe, *seeds)
     model(LARGE, "--resume")

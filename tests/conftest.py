@@ -21,7 +21,9 @@ def tiny_world(tmp_path_factory):
     open_clip.add_model_config(folder / "tiny.json")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOCREL_CACHE", str(folder / "cache"))
-        patch.setattr(models, "word_lists", lambda: {k: v[:12] for k, v in word_lists().items()})
+        patch.setattr(
+            models, "word_lists", lambda full: {k: v[:12] for k, v in word_lists(full).items()}
+        )
         yield
 
 

@@ -27,7 +27,7 @@ from socrel_kit.scoreboard import with_interval
 RECIPES = {
     "socrel-pisc": {"model": "socrel"},
     "socrel-pisc-large": {"model": "socrel", "clip": "ViT-L-14"},
-    "consor-pisc": {"model": "consor"},
+    "consor-pisc": {"model": "consor", "epochs": 6, "seed": 2},  # the best of five on validation
     "trgat-pisc": {"model": "trgat"},
 }
 

@@ -59,7 +59,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     (folder / "tiny.json").write_text(json.dumps(TINY_CLIP))
     open_clip.add_model_config(folder / "tiny.json")
-    models.word_lists = lambda: {name: words[:12] for name, words in word_lists().items()}
+    models.word_lists = lambda full: {name: words[:12] for name, words in word_lists().items()}
     pretend_gpu.install()
     steps = {name: one_step(name) for name in ("trgat", "consor", "socrel")}
     table = toy_table(folder, photos=8)

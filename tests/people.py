@@ -2,12 +2,13 @@
 
     python tests/people.py PISC
 
-It chooses the threshold on training and validation photos, and then scores it on test photos,
-beside the detector at its full size in float32. Photos stored stretched are left out.
+It scores the project's rule beside two plain ones. Photos stored stretched are left out.
 """
 
 import logging
 import sys
+from collections import Counter, defaultdict
+from functools import cache, partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -15,59 +16,68 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, nms
 from tqdm import tqdm
 
 import data_prep
-from socrel_kit import detector
-from socrel_kit.devices import low_precision
-
-CPU = torch.device("cpu")
+from socrel_kit import people
+from socrel_kit.detector import Detector
 
 
-def find(model, scenes, size, precision):
-    """For each photo, the boxes that were found and those that were annotated."""
-    found = []
-    for scene in tqdm(scenes, leave=False):
-        boxes = detector.persons(*model.detect(detector.pixels(scene, size), precision))
-        found.append((boxes, torch.from_numpy(scene.open()[1])))
-    return found
+def plain_rule(detect, threshold, keep_touching):
+    boxes, confidence = detect(people.WHOLE, False)
+    boxes, confidence = boxes[confidence > threshold], confidence[confidence > threshold]
+    boxes = boxes[nms(boxes, confidence, 0.7)]
+    is_large = people.relative_sizes(boxes) >= people.MIN_SIZE
+    touches = (box_iou(boxes, boxes[is_large]) > 0).any(1)
+    return boxes[is_large | (touches & keep_touching)]
 
 
-def precision_and_recall(found, min_size):
-    """A box is right if it covers an annotated one, of its own, by half of their union."""
-    right = kept = wanted = 0
-    for boxes, annotated in found:
-        boxes = boxes[detector.prominence(boxes) >= min_size]
-        matches = (box_iou(boxes, annotated) >= 0.5).numpy()
-        right += matches[linear_sum_assignment(matches, maximize=True)].sum()
-        kept += len(boxes)
-        wanted += len(annotated)
-    return 100 * right / kept, 100 * right / wanted
+def our_rule(detect, size, min_size):
+    boxes = people.find_people(detect, size, min_size).boxes
+    return torch.tensor(boxes).view(-1, 4) / torch.tensor(size * 2)
 
 
-def show(title, found, min_size):
-    p, r = precision_and_recall(found, min_size)
-    f1 = 2 * p * r / (p + r)
-    print(f"{title:36} {min_size:.2f}: precision {p:.1f}, recall {r:.1f}, F1 {f1:.1f}", flush=True)
-    return f1
+def count(boxes, annotated, pairs):
+    """A box is right if it has an IoU of a half with an annotated one of its own."""
+    matches = (box_iou(boxes, annotated) >= 0.5).numpy()
+    rows, columns = linear_sum_assignment(matches, maximize=True)
+    found = set(columns[matches[rows, columns]].tolist())
+    both = sum(found.issuperset(pair) for pair in pairs)
+    return Counter(
+        right=len(found), kept=len(boxes), people=len(annotated), both=both, pairs=len(pairs)
+    )
 
 
 def main(root):
     logging.disable(logging.WARNING)
-    splits = {
-        name: [scene for scene in scenes if Image.open(scene.source).size == scene.frame]
-        for name, scenes in data_prep.read("pisc", root, "coarse").splits.items()
-    }
-    model, quick = detector.Detector(CPU), (detector.PEOPLE_SIZE, low_precision(True, CPU))
-    tuning, test = (splits["val"] + splits["train"])[:260], splits["test"]
-    found = find(model, tuning, *quick)
-    title = f"{len(tuning)} training and validation photos"
-    best = max([0, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5], key=lambda x: show(title, found, x))
-    found = find(model, test, *quick)
-    show(f"{len(test)} test photos", found, best)
-    show(f"{len(test)} test photos", found, 0)
-    show("the same at 800 pixels in float32", find(model, test, detector.FULL_SIZE, None), 0)
+    detector = Detector(torch.device("cpu"))
+    fine = data_prep.read("pisc", root)
+    close = {fine.classes.index(name) for name in ("family", "couple")}
+    pairs = {x.name: [pair for pair, c in x.labels.items() if c in close] for x in fine.scenes}
+    splits = data_prep.read("pisc", root, "coarse").splits
+    for title, scenes in ("tuning", splits["train"] + splits["val"]), ("test", splits["test"]):
+        scenes = [scene for scene in scenes if Image.open(scene.source).size == scene.frame]
+        totals, passes = defaultdict(Counter), []
+        for scene in tqdm(scenes, leave=False):
+            detect = cache(partial(detector.detect_people, scene))
+            found = {
+                "the default": our_rule(detect, scene.frame, None),
+                "--everyone": our_rule(detect, scene.frame, 0),
+                "confidence over 0.9": plain_rule(detect, 0.9, keep_touching=False),
+                "over 0.8, or touching": plain_rule(detect, 0.8, keep_touching=True),
+            }
+            annotated = torch.from_numpy(scene.open()[1])
+            for rule, boxes in found.items():
+                totals[rule] += count(boxes, annotated, pairs.get(scene.name, []))
+            passes.append(detect.cache_info().misses)
+        print(
+            f"{len(scenes)} {title} photos: {passes.count(1)} took one pass, {sum(passes)} in all"
+        )
+        for rule, x in totals.items():
+            precision, recall = 100 * x["right"] / x["kept"], 100 * x["right"] / x["people"]
+            both = f"{x['both']} of {x['pairs']} family and couple pairs"
+            print(f"  {rule:24} precision {precision:.1f}, recall {recall:.1f}, {both}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,12 @@
 """Groups, and how they are told in text and in a picture."""
 
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from socrel_kit import detector
 from socrel_kit.answers import Prediction
 from socrel_kit.scenes import Scene
 from socrel_kit.toy import toy_scene
@@ -84,17 +80,7 @@ def test_doubt_is_dashed():
     assert [x.get_linestyle() for x in frames] == ["-", "--", "-"]
 
 
-@pytest.mark.parametrize(("min_size", "kept"), [(None, 2), (0.1, 3), (0, 4)])
-def test_minor_people_are_left_out_and_counted(min_size, kept, monkeypatch):
-    sides = torch.tensor([0.8, 0.7, 0.2, 0.04])
-    boxes = torch.stack([0.1 - sides / 8, 0 * sides, 0.1 + sides / 2, sides], dim=1)
-    boxes[1] += torch.tensor([0.5, 0, 0.5, 0])
-    found = boxes, torch.ones(4), torch.full([4], detector.PERSON)
-    finder = detector.Detector(torch.device("cpu"))
-    monkeypatch.setattr(finder, "detect", lambda *_: found)
-    scene = Scene("a", Path("a"), [], kept=(PHOTO(), PHOTO().size))
-    scene.boxes, left_out = finder.people(scene, min_size)
-    assert (len(scene.boxes), len(left_out)) == (kept, 4 - kept)
-    probabilities = np.tile(STRANGERS, (len(scene.pairs), 1))
-    text = str(Prediction(scene, CLASSES, probabilities, left_out=left_out))
-    assert (f"{4 - kept} more left out" in text) == (kept < 4)
+def test_those_left_out_are_counted():
+    found = prediction(2, {})
+    found.left_out = [(1, 1, 9, 9)] * 2
+    assert "2 people (2 more left out" in str(found)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +23,6 @@ import train
 from socrel_kit import models, probe
 from socrel_kit.cache import Cache, pack, unpack
 from socrel_kit.compare import compare
-from socrel_kit.fingerprints import fingerprint
 from socrel_kit.probe import Socrel
 from socrel_kit.toy import CLASSES
 
@@ -144,16 +142,12 @@ def copy_of(make, *args, **options):
     return make(*args, **options)
 
 
-def test_a_constant_or_a_setting_that_the_code_reads_is_part_of_the_key():
-    def key(source, **settings):
-        scope = {"__name__": "__main__"}
-        exec(source, scope)
-        return fingerprint([scope["f"]], [SimpleNamespace(settings=tiny_config(**settings))])
-
-    source = "K = 2\ndef f(self, x):\n    return K * x * self.settings.dim"
-    assert key(source) == key(f"# A comment.\n\n{source}  # Another.", seed=5)
-    others = key(source.replace("2", "3")), key(source.replace("* x", "+ x")), key(source, dim=8)
-    assert len({key(source), *others}) == 4
+def test_only_a_setting_that_the_frozen_code_reads_is_part_of_the_key(folder):
+    batch, entries = random_batch(2), []
+    for settings in {}, {"ridge": 5}, {"pooling": "align"}:
+        tiny_model("socrel", Cache(1), **settings)(batch)
+        entries.append(len(os.listdir(folder)))
+    assert entries[0] == entries[1] < entries[2]
 
 
 def test_another_process_finds_the_same_entries(folder, tmp_path):

@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw
 import data_prep
 import predict
 import train
-from socrel_kit import compare, devices, drawing, models, upgrade
+from socrel_kit import compare, devices, drawing, models, tables, upgrade
 from socrel_kit.errors import UserError
 from socrel_kit.photos import read_photo
 from socrel_kit.sheets import COLUMNS
@@ -80,7 +80,7 @@ def as_format_1(run, data):
     shutil.copytree(ROOT / "tests/stored_runs/format1-trgat", run)
     stored["settings"]["data"] = os.path.abspath(data)
     Path(run, "config.json").write_text(json.dumps(stored))
-    splits = data_prep.read(data, rules=upgrade.FirstRules(0)).splits
+    splits = data_prep.read(data, rules=upgrade.Format1Rules()).splits
     ids = [upgrade.photo_id(scene) for scene in splits["train"] + splits["val"]]
     Path(run, "seen.json").write_text(json.dumps(ids))
 
@@ -122,6 +122,100 @@ def test_a_photo_that_was_replaced_stops_a_resume(capsys):
     picture(20).save("p1.png")
     args = "--resume", "--out", "R", "--data", "good.csv"
     assert "data changed" in refused(capsys, train.main, *args)
+
+
+@pytest.mark.parametrize("data_is_gone", [False, True])
+def test_eval_scores_new_frames_of_a_fixed_camera(data_is_gone):
+    rows = []
+    for n in range(16):
+        frame = picture(0)
+        frame.paste(picture(n + 1).resize((40, 90)), (20 + 21 * n, 200))
+        frame.save(f"frame {n}.png")
+        rows.append([f"frame {n}.png", *GOOD[n % 8][1:]])
+    fit(
+        table(
+            "day1.csv",
+            rows[::2][:4] + [[*x[:-1], y] for x, y in zip(rows[8::2], SPLITS[4:])] + GOOD[1:2],
+        ),
+        "D",
+    )
+    if data_is_gone:
+        os.remove("day1.csv")
+    Image.open("frame 2.png").resize((300, 225)).save("again.jpg", quality=60)
+    day2 = [row[:-1] for row in [*rows[1::2], ["again.jpg", *GOOD[0][1:]]]]
+    day2[-1][1:9] = [0.75 * x for x in A + B]
+    test = train.evaluate_run("D", {"data": table("day2.csv", day2, COLUMNS)}).metrics["test"]
+    assert (test["photos"], test["photos_seen"]) == (8, 1)
+
+
+def test_a_run_keeps_the_split_that_it_drew(monkeypatch):
+    fit(table("a.csv", [row[:-1] for row in GOOD], COLUMNS), "run")
+    split, before = json.loads(Path("run/split.json").read_text()), read_csv("run/predictions.csv")
+    assert {row[0] for row in before[1:]} == set(split["test"]) and len(
+        sum(split.values(), [])
+    ) == 8
+    monkeypatch.setattr(tables, "draw_split", lambda _: pytest.fail("it was drawn again"))
+    train.main(["--resume", "--out", "run"])
+    assert read_csv("run/predictions.csv") == before
+
+
+# A request is never silently something else
+
+
+def test_predictions_keep_the_tables_own_names_and_order():
+    Path("trip").mkdir()
+    picture(9).save("trip/new.png")
+    box = {"0": A, "1": B, "Ann": [310, 30, 390, 280]}
+    pairs = [("Ann", "1", "family"), ("0", "Ann", "friends"), ("0", "1", "family")]
+    rows = [["trip/new.png", *box[a], *box[b], c, a, b] for a, b, c in pairs]
+    train.main(
+        ["--eval", "R", "--data", str(table("a.csv", rows, [*COLUMNS, "a", "b"])), "--out", "N"]
+    )
+    _, *written = read_csv("N/predictions.csv")
+    assert [row[:4] for row in written] == [["trip/new.png", *pair] for pair in pairs]
+    for (a, b, _), row in zip(pairs, written):
+        others = [box[x] for x in box if x not in (a, b)]
+        expected = predict.Predictor("R")("trip/new.png", [box[a], box[b], *others])
+        np.testing.assert_allclose(np.array(row[4:], float), expected.probabilities[0], atol=1e-4)
+
+
+def test_fit_resumes_only_with_the_same_settings():
+    before = Path("R/config.json").read_bytes()
+    with pytest.raises(UserError, match="mirror=False, not True"):
+        train.fit(tiny_config("socrel", data="good.csv", mirror=True), "R", resume=True)
+    os.remove("R/last.pt"), os.remove("R/model.safetensors")
+    with pytest.raises(UserError, match="data changed"):
+        train.fit(tiny_config("socrel", data=str(table("a.csv", GOOD[1:]))), "R", resume=True)
+    assert Path("R/config.json").read_bytes() == before
+
+
+def test_a_folder_never_replaces_the_default_model(capsys):
+    shutil.copytree("R", "socrel-pisc")
+    assert predict.Predictor().classes == data_prep.PISC_CLASSES["fine"]
+    assert predict.Predictor("socrel-pisc").classes == ["family", "friends"]
+    assert "not the trained model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("main", "words", "cause"),
+    [
+        (train.main, "--compare . --epochs 3 --data pisc", "does not use --epochs, --data"),
+        (train.main, "--compare . --out x", "does not use --out"),
+        (train.main, "--compare . --set lr=1", "does not use --set"),
+        (train.main, "--eval R --resume", "does not use --resume"),
+        (train.main, "--eval R --epochs 1 --seed 0", "does not use --epochs, --seed"),
+        (train.main, "--table trgat-3 --resume", "does not use --resume"),
+        (train.main, "--root photos", "toy world does not use --root"),
+        (train.main, "--data good.csv --level coarse", "does not use --level"),
+        (train.main, "--plugin mine.py", "with --model"),
+        (train.main, "--epochs 2 --set epochs=3", "Give it once"),
+        (data_prep.main, "check --root photos", "does not use --root"),
+        (data_prep.main, "check --seed 1", "--seed"),
+        (predict.main, "R p0.png --everyone --box 1,1,90,90", "nobody is detected"),
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(main, words, cause, capsys):
+    assert cause in refused(capsys, main, *words.split())
 
 
 # Small data
@@ -171,7 +265,7 @@ def test_compare_reads_both_formats():
     shutil.copytree(ROOT / "tests/stored_runs", "C")
     shutil.copytree("R", "C/R")
     rows = compare.compare("C", times=50)
-    assert len(rows) == len(list(Path("C").glob("*/metrics.json")))
+    assert len(rows) == len(list(Path("C").rglob("metrics.json")))
     estimates = [row.estimate("mAP") for row in rows]
     assert all(x.low <= row.mean("mAP") <= x.high for x, row in zip(estimates, rows))
 
@@ -226,6 +320,9 @@ def test_a_folder_is_read_whole_and_what_is_skipped_is_named(capsys):
     Path("folder", names[-1]).parent.mkdir(parents=True)
     for name in [*names, ".hidden.png"]:
         picture(0).save(Path("folder", name))
+    for litter in "@eaDir/a.jpg/SYNOPHOTO_THUMB_M.jpg", "#recycle/a.jpg", "sub/@Recycle/a.jpg":
+        Path("folder", litter).parent.mkdir(parents=True)
+        picture(0).save(Path("folder", litter))
     Path("folder/clip.mov").touch()
     Path("folder/sub/loop").symlink_to(Path("folder").absolute())
     for _ in range(2):  # the second time, its own drawings are in the folder

@@ -202,13 +202,24 @@ def test_word_lists_match_their_sources(real):
     def letters(name):  # the order of the words and their punctuation may differ
         return sorted(c for c in name if c.isalpha())
 
-    lists, folder = word_lists(), real / "vocab"
+    lists, folder = word_lists(full=True), real / "vocab"
     assert [len(words) for words in lists.values()] == [365, 102, 1000, 24]
     assert lists["attribute"] == (folder / "labels_sunattribute.txt").read_text().splitlines()
     assert lists["emotion"] == (folder / "plutchik_24.txt").read_text().split()
     places = (folder / "categories_places365.txt").read_text().split()[::2]
     respelled = [w for w, place in zip(lists["scene"], places) if letters(w) != letters(place[3:])]
     assert respelled == ["archaeological excavation", "kindergarten classroom", "asian temple"]
+
+
+@pytest.mark.parametrize("preset", ["paper", "laptop"])
+def test_new_runs_have_no_word_that_could_insult(preset, whole_word_lists):
+    def words(**settings):
+        corpora = tiny_model("consor", preset=preset, **settings).prompts.words
+        return {word for some in corpora.values() for word in some}
+
+    unwanted = {*open_clip.IMAGENET_CLASSNAMES[:398], "slum", "dirty", "disgust", "prison", "bra"}
+    assert not words() & unwanted and len(words()) > 900 and "stethoscope" in words()
+    assert words(full_corpora=True) > unwanted
 
 
 @pytest.mark.parametrize("name", ["ViT-B/32", "ViT-L-14"])

@@ -4,13 +4,14 @@ import io
 import os
 import random
 from itertools import product
+from pathlib import Path
 
 import pytest
 from helpers import write_csv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.cbook import get_sample_data
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageEnhance
 
 import data_prep
 from socrel_kit import copies
@@ -56,7 +57,7 @@ def test_a_photo_saved_again_is_a_copy(number, kind, quality, scale, mode, turn)
     copy.convert(mode).save(file := io.BytesIO(), kind, quality=quality)
     copy = Image.open(file).convert("RGB")
     assert group_sizes([photo, picture(99), copy]) == [2, 1]
-    assert list(copies.alike([copies.signature(copy)], [copies.signature(photo)], 0.18)) == [(0, 0)]
+    assert list(copies.alike([copies.signature(copy)], [copies.signature(photo)])) == [(0, 0)]
 
 
 def test_different_pictures_raise_no_alarm():
@@ -103,15 +104,15 @@ def test_a_link_in_another_split_is_refused(table, link):
 
 def test_a_second_check_opens_only_what_changed(table, monkeypatch):
     check(table)
-    opened, identity_of = [], copies.identity_of
-    monkeypatch.setattr(copies, "identity_of", lambda x: opened.append(x.name) or identity_of(x))
+    opened, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda x: opened.append(x.name) or read_bytes(x))
     check(table)
     before = table.with_name("2.png").stat()
     picture(0).save(table.with_name("2.png"))
     os.utime(table.with_name("2.png"), ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(UserError, match="is a copy"):
         check(table)
-    assert opened == ["2.png"]
+    assert [name for name in opened if name.endswith(".png")] == ["2.png"]
 
 
 PICTURES = [picture(n) for n in range(7)]
@@ -156,3 +157,42 @@ def test_a_hundred_photos_with_rare_classes():
         assert all(
             len({c for x in found for c in x.labels.values()}) == 9 for found in splits.values()
         )
+
+
+def drawn_table(folder, photos):
+    for name, photo in photos.items():
+        photo.save(folder / name)
+    rows = [[name, *BOXES, ["heads", "tails"][n % 2]] for n, name in enumerate(photos)]
+    return check(write_csv(folder / "pairs.csv", [COLUMNS, *rows]))
+
+
+def fixed_camera(count):
+    frames = {f"camera_{n}.jpg": PORTRAIT.copy() for n in range(count)}
+    for n, frame in enumerate(frames.values()):
+        frame.paste(picture(n).resize((60, 90)), (11 * n, 500))
+    return frames
+
+
+@pytest.mark.parametrize("frames", [0, 30])
+def test_a_burst_and_its_edits_stay_in_one_split(frames, real, tmp_path):
+    photos = fixed_camera(frames)
+    for n, path in enumerate(sorted(real.glob("pisc-sample/image/*.jpg"))[:20]):
+        photo = Image.open(path).convert("RGB")
+        width, height = photo.size
+        photos[f"{n}_plain.jpg"] = photo
+        photos[f"{n}_moved.jpg"] = photo.crop((0.03 * width, 0, width, 0.97 * height))
+        photos[f"{n}_bright.jpg"] = ImageEnhance.Brightness(photos[f"{n}_moved.jpg"]).enhance(1.2)
+    data = drawn_table(tmp_path, photos)
+    homes = {(x.name.split("_")[0], split) for split, some in data.splits.items() for x in some}
+    assert len(homes) == 20 + bool(frames) and not any(data.near_duplicates.values())
+    assert min(map(len, data.splits.values())) >= 9
+
+
+def test_a_fixed_camera_is_split_and_says_what_its_score_means(tmp_path, capsys):
+    photos = fixed_camera(20)
+    photos["copy.png"] = photos["camera_0.jpg"].resize((256, 300))
+    data = drawn_table(tmp_path, photos)
+    assert [len(some) for some in data.splits.values()] == [15, 3, 3]
+    assert not any(data.copies.values())
+    data_prep.check(str(tmp_path / "pairs.csv"))
+    assert "3 of the test photos closely resemble" in capsys.readouterr().out

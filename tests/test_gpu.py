@@ -73,6 +73,20 @@ def test_float16_is_scaled_and_skips_an_overflow(monkeypatch):
     assert torch.equal(weight, before) and trainer.state()["scaler"]["scale"] == 2.0**39
 
 
+def test_sgd_keeps_no_momentum_from_a_skipped_first_step(monkeypatch):
+    monkeypatch.setattr(devices, "low_precision", lambda *_: torch.float16)
+    monkeypatch.setattr(torch, "empty_like", lambda x, **_: torch.full_like(x, 1000))
+    trainer = train.Trainer(tiny_config(optimizer="sgd", contrast=0, clip_grad=0), toy_world(4))
+    batch = batches.make_batch(trainer.data.splits["train"], trainer.config)
+    weight = trainer.model.reasoner.classifier.weight
+    trainer.scaler = torch.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-38)
+    for _ in range(2):
+        trainer.backward(*batch)
+        trainer.update(0.0, 0)
+    momentum = trainer.optimizer.state[weight]["momentum_buffer"]
+    torch.testing.assert_close(momentum, weight.grad, rtol=0, atol=0.01)
+
+
 def test_under_torchrun_a_process_touches_only_its_own_gpu(monkeypatch):
     events, ones = [], torch.ones
     monkeypatch.setenv("LOCAL_RANK", "1")

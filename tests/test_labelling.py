@@ -44,8 +44,8 @@ def test_an_empty_row_needs_no_split_and_a_photo_of_them_is_not_used(tmp_path):
     assert [(len(x.boxes), x.labels) for x in data.scenes] == [(3, {(1, 2): 0})]
 
 
-def rectangle(name, x, y=10, width=25, height=50, rotation=0):
-    value = dict(x=x, y=y, width=width, height=height, rotation=rotation)
+def rectangle(name, x, y=10, width=25, height=50, rotation=0, label="Person"):
+    value = dict(x=x, y=y, width=width, height=height, rotation=rotation, rectanglelabels=[label])
     sizes = {"original_width": 800, "original_height": 400}  # larger than the copy that is here
     return {"id": name, "type": "rectanglelabels", "value": value, **sizes}
 
@@ -102,3 +102,67 @@ def test_mistakes_in_an_export(export, tmp_path):
     (tmp_path / "min.json").write_text('[{"image": "a.jpg", "label": []}]')
     with pytest.raises(UserError, match="JSON-MIN"):
         data_prep.read(str(tmp_path / "min.json"))
+
+
+def read_tasks(folder, files, addresses, annotation=DONE):
+    for name in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        toy_scene(name).open()[0].save(folder / name)
+    tasks = [{"data": {"image": x}, "annotations": [annotation]} for x in addresses]
+    (folder / "export.json").write_text(json.dumps(tasks))
+    return data_prep.read(str(folder / "export.json"))
+
+
+UPLOAD, LOCAL = "/data/upload/1/0a1b2c3d-", "/data/local-files/?d="
+
+
+@pytest.mark.parametrize(
+    ("file", "address"),
+    [
+        ("IMG_2 (1).jpg", f"{UPLOAD}IMG_2_1.jpg"),
+        ("trip/Ann's fête, day_2.jpg", f"{UPLOAD}Anns_f%C3%AAte_day_2.jpg"),
+        ("trip/a.jpg", f"{LOCAL}trip%5Ca.jpg"),
+        ("trip/a.jpg", f"{LOCAL}C:%5CUsers%5Cme%5CTrip%5CA.JPG"),
+    ],
+)
+def test_a_name_that_label_studio_changed_is_found(file, address, tmp_path):
+    [scene] = read_tasks(tmp_path, ["other/b.jpg", file], [address]).scenes
+    assert scene.source == tmp_path / file
+
+
+@pytest.mark.parametrize("files", [["a.jpg"], ["holiday/a.jpg"], ["a.jpg", "holiday/a.jpg"]])
+def test_a_photo_of_that_name_in_another_folder_is_not_taken(files, tmp_path):
+    [scene] = read_tasks(tmp_path, files, [f"{LOCAL}wedding/a.jpg"]).scenes
+    assert scene.missing
+
+
+@pytest.mark.parametrize(
+    ("files", "addresses"),
+    [
+        (["a.jpg"], [f"{UPLOAD}a.jpg", "/data/upload/1/22222222-a.jpg"]),
+        (["a.jpg", "holiday/a.jpg"], [f"{UPLOAD}a.jpg"]),
+        (["a 1.jpg", "a (1).jpg"], [f"{UPLOAD}a_1.jpg"]),
+        (["a.jpg"], ["s3://bucket/may/a.jpg", "s3://bucket/june/a.jpg"]),
+    ],
+)
+def test_an_ambiguous_photo_is_refused(files, addresses, tmp_path):
+    assert "is ambiguous" in read_tasks(tmp_path, files, addresses).problems[0]
+
+
+@pytest.mark.parametrize("label", ["Person", "Guest"])
+def test_only_people_are_in_the_graph(label, export):
+    people = [rectangle(name, x, label=label) for name, x in (("p", 0), ("q", 30), ("r", 70))]
+    result = [*people, rectangle("d", 50, label="Dog"), relation("p", "q", "friends")]
+    assert len(export({"result": result}).scenes[0].boxes) == 3
+    if label == "Person":
+        assert "labelled dog" in export({"result": [*result, relation("p", "d", "x")]}).problems[0]
+
+
+def test_a_photo_with_no_label_is_counted(tmp_path):
+    read_tasks(tmp_path, ["a.jpg", "b.jpg", "c.jpg"], ["a.jpg", "b.jpg", "c.jpg"])
+    tasks = json.loads((tmp_path / "export.json").read_text())
+    tasks[1]["annotations"] = [{"result": [*PEOPLE, relation("p", "q")]}]
+    tasks[2]["annotations"] = [{"result": PEOPLE}]
+    (tmp_path / "export.json").write_text(json.dumps(tasks))
+    data = data_prep.read(str(tmp_path / "export.json"))
+    assert (len(data.scenes), data.unlabelled) == (1, 2)

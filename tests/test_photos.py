@@ -1,11 +1,15 @@
 """Photos as cameras and editors save them."""
 
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from socrel_kit.batches import load
 from socrel_kit.copies import identify
+from socrel_kit.errors import UserError
+from socrel_kit.photos import read_photo
 from socrel_kit.scenes import Scene, scene_problems
 from socrel_kit.toy import toy_scene
 
@@ -95,11 +99,51 @@ def test_fifty_megapixels(tmp_path):
     np.testing.assert_allclose(boxes, BOXES)
 
 
-@pytest.mark.parametrize("side", [9000, 10000, 20000])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_two_hundred_megapixels_are_read_at_a_reduced_size(tmp_path, name):
+    large = PHOTO.convert("L").resize((16320, 12240), Image.NEAREST)
+    large.save(tmp_path / name, compress_level=1)
+    photo, size = read_photo(tmp_path / name)
+    assert size == large.size and photo.width * photo.height < 17e6
+    difference = np.asarray(photo.resize(PHOTO.size).convert("L"), float) - PHOTO.convert("L")
+    assert np.abs(difference).mean() < 3
+
+
+@pytest.mark.parametrize("side", [16000, 30000])
 def test_too_many_pixels_are_refused(tmp_path, side):
     Image.new("1", (side, side)).save(tmp_path / "a.png")
     [problem] = problems(Scene("a", tmp_path / "a.png", TOY.boxes))
-    assert "limit of 80 megapixels" in problem
+    assert "limit of 250 megapixels" in problem
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_with_no_end_marker_is_read_unless_pixels_are_missing(tmp_path, progressive):
+    PHOTO.save(tmp_path / "a.jpg", quality=95, progressive=progressive)
+    whole = (tmp_path / "a.jpg").read_bytes()
+    (tmp_path / "a.jpg").write_bytes(whole[:-2])
+    assert_reads(tmp_path / "a.jpg")
+    (tmp_path / "a.jpg").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(UserError, match="truncated"):
+        read_photo(tmp_path / "a.jpg")
+
+
+def test_an_odd_exif_tag_does_not_stop_a_photo_from_being_turned(tmp_path):
+    turned = b"Exif\0\0II*\0" + struct.pack("<IHHHIHH", 8, 2, 274, 3, 1, 6, 0)
+    gps = struct.pack("<HHIII", 0x8825, 4, 1, 38, 0)
+    signed_altitude = struct.pack("<HHHIIIii", 1, 6, 10, 1, 56, 0, -12, 1)
+    exif = turned + gps + signed_altitude
+    PHOTO.transpose(TURNS[6]).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    assert_reads(tmp_path / "a.jpg")
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(
+    "exif", [b"Exif\0\0junk at all", b"Exif\0\0II*\0\xff\xff\0\0", b"Exif\0\0II"]
+)
+def test_unreadable_exif_is_ignored(tmp_path, name, exif):
+    PHOTO.save(tmp_path / name, exif=exif, quality=95)
+    assert_reads(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.avif", "a.heic"])

@@ -12,7 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, flags, read_csv, refused, script, small, tiny_config, toy_table
+from helpers import (
+    ROOT,
+    flags,
+    read_csv,
+    refused,
+    script,
+    small,
+    tiny_config,
+    tiny_model,
+    toy_table,
+)
 
 import predict
 import socrel
@@ -22,6 +32,7 @@ from socrel_kit.batches import make_batch
 from socrel_kit.config import configure, settings_read
 from socrel_kit.errors import UserError
 from socrel_kit.models import MODELS, register
+from socrel_kit.rivals import TRGATOrRival
 from socrel_kit.settings import Config
 from socrel_kit.toy import CLASSES, toy_world
 
@@ -113,13 +124,37 @@ def test_a_run_of_a_patched_class_never_loads_as_the_plain_one(table, monkeypatc
         predict.Predictor("run")
 
 
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [
+        (socrel.TRGAT, {"like": "gat"}),
+        (socrel.TRGAT, {"like": "pairwise"}),
+        (socrel.TRGAT, {"like": "trgat", "laptop": {"reasoning": "gr2n"}}),
+        (socrel.ConSoR, {"like": "consor", "encoders": "vit-bert"}),
+    ],
+)
+def test_a_class_that_would_ignore_its_architecture_is_refused(base, settings):
+    with pytest.raises(UserError, match="would ignore that. Subclass socrel_kit"):
+        register("mine", **settings)(type("Mine", (base,), {}))
+
+
+def test_a_layer_on_the_rivals_class_is_used_or_refused():
+    mine = type("Mine", (TRGATOrRival,), {"make_layer": lambda self, s: torch.nn.Identity()})
+    register("mine", like="trgat")(mine)
+    assert isinstance(tiny_model("mine").reasoner.layers[0], torch.nn.Identity)
+    with pytest.raises(UserError, match="never calls make_layer"):
+        tiny_config("mine", reasoning="gat")
+
+
 def test_mistakes_in_registering(table, capsys):
     for name, like, message in ("trgat", None, "another name"), ("x", "trgut", "mean trgat"):
         with pytest.raises(UserError, match=message):
             register(name, like=like)
     Path("empty.py").touch()
-    assert "registers no model" in refused(capsys, train.main, "--plugin", "empty.py")
-    assert "no such file" in refused(capsys, train.main, "--plugin", "absent.py")
+    assert "registers no model" in refused(
+        capsys, train.main, "--plugin", "empty.py", "--model", "x"
+    )
+    assert "no such file" in refused(capsys, train.main, "--plugin", "absent.py", "--model", "x")
     typed = "--plugin", "mine.py", "--model", "distance", "--set"
     assert "whole number" in refused(capsys, train.main, *typed, "hidden=1.5")
     assert "name it in @register" in refused(capsys, train.main, *typed, "dim=8")

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import flags, read_csv, refused, small, tiny_config, toy_table, write_csv
+from helpers import ROOT, flags, read_csv, refused, small, tiny_config, toy_table, write_csv
 
+import socrel
 import train
-from socrel_kit import models, series
+from socrel_kit import models, runs, series
 from socrel_kit.batches import make_batch
 from socrel_kit.cache import Cache
 from socrel_kit.config import configure
@@ -17,6 +18,8 @@ from socrel_kit.detector import Detector
 from socrel_kit.papers import TABLES, Line, Table
 from socrel_kit.toy import CLASSES, toy_world
 
+INPUTS = ROOT / "tests/stored_runs/inputs"
+PLUGIN = (INPUTS / "mine.py").read_text()
 TINY = flags(epochs=2)[2:]
 
 
@@ -31,16 +34,16 @@ def command(*words, tiny=TINY):
 
 
 def count_epochs(monkeypatch, stop_at=None):
-    done, run_epoch = [], train.Trainer.run_epoch
+    done, save_state = [], runs.save_state
 
-    def counted(self):
+    def counted(folder, state):
         if len(done) == stop_at:
             done.append("stopped")
             raise KeyboardInterrupt
-        done.append(self.config)
-        return run_epoch(self)
+        done.append(runs.read_run(folder).config)
+        save_state(folder, state)
 
-    monkeypatch.setattr(train.Trainer, "run_epoch", counted)
+    monkeypatch.setattr(runs, "save_state", counted)
     return done
 
 
@@ -112,8 +115,43 @@ def test_each_seed_is_the_run_that_it_would_be_alone(capsys):
     assert "Repeat the command" in refusal("--resume", "--out", "S")
     assert "single run" in refusal(*command("--seed", 0, 1, "--out", "alone"))
     write_csv("data/pairs.csv", read_csv("data/pairs.csv")[:-1])
-    assert "other data" in refusal(*command("--seed", 0, 2, "--out", "S"))
+    assert "data changed" in refusal(*command("--seed", 0, 2, "--out", "S"))
     assert not Path("S/seed-2").exists()
+
+
+def test_an_edited_plugin_never_reports_its_old_scores(registry, capsys, monkeypatch):
+    sweep = command("--plugin", "mine.py", "--model", "mine", "--seed", 0, 1, "--out", "S")
+    Path("mine.py").write_text(PLUGIN)
+    train.main(sweep)
+    epochs = count_epochs(monkeypatch)
+    Path("mine.py").write_text(PLUGIN.replace("graph):\n", 'graph):\n        """Why."""  # How.\n'))
+    train.main(sweep)
+    assert not epochs and "note" not in capsys.readouterr().err
+    for old, new in ("0.5", "0.6"), ("SCALE * edges", "SCALE + edges"):
+        Path("mine.py").write_text(PLUGIN.replace(old, new))
+        assert "code has changed since S/seed-0, S/seed-1" in refused(capsys, train.main, *sweep)
+
+
+def test_an_edit_to_the_papers_code_stops_a_table(capsys, monkeypatch):
+    monkeypatch.setitem(TABLES, "ours", Table("Ours", "a", [Line("a", "trgat")]))
+    train.main(command("--table", "ours"))
+    monkeypatch.setattr(socrel, "box_gaps", lambda boxes: 0 * socrel.union_boxes(boxes))
+    assert "code has changed" in refused(capsys, train.main, *command("--table", "ours"))
+
+
+def test_a_sweep_of_an_earlier_release_goes_on_with_a_note(registry, capsys):
+    shutil.copytree(ROOT / "tests/stored_runs/format2-sweep", "S")
+    before = Path("S/seed-0/config.json").read_bytes()
+    Path("mine.py").write_text(PLUGIN)
+    tiny = flags(backbone="resnet18.a1_in1k", pretrained=True)[2:]
+    words = ["--plugin", "mine.py", "--model", "mine", "--seed", "0", "1", "--out", "S", "--data"]
+    for _ in range(2):
+        train.main([*words, str(INPUTS / "format2-halfway-table/sweep.csv"), *tiny])
+        assert "S/seed-0 was stored by an earlier release" in capsys.readouterr().err
+    assert (
+        Path("S/seed-1/metrics.json").exists()
+        and Path("S/seed-0/config.json").read_bytes() == before
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Runs stored by earlier releases. Never regenerate them: they stand for those on users' disks.
 
 stored_runs/endings holds what each stopped run came to when its own release was left to finish it.
+stored_runs/inputs holds the data of format 2, which knows its photos by their bytes. Today's
+release would read it otherwise: it has a misspelled class, dogs, and addresses in another folder.
 """
 
 import shutil
@@ -9,8 +11,10 @@ import numpy as np
 import pytest
 from helpers import ROOT, read_csv, toy_table, write_csv
 
+import predict
 import train
 from socrel_kit import runs
+from socrel_kit.toy import toy_scene
 
 STORED = ROOT / "tests" / "stored_runs"
 FINISHED = sorted(path.parent.name for path in STORED.glob("*/metrics.json"))
@@ -30,7 +34,7 @@ def assert_same_logits(ours, theirs, tolerance):
     np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=tolerance)
 
 
-def old_table(folder):
+def format1_table(folder):
     """No split column, one class in two spellings, and a box that slips by a pixel."""
     table = toy_table(folder, 20, ["friends", "family", "couple", "no_relation", "no relation"])
     rows = [row[:-1] for row in read_csv(table)]
@@ -53,7 +57,10 @@ def test_a_finished_run_gives_the_same_probabilities(name):
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_takes_its_remaining_steps_to_the_same_end(name, tmp_path):
     run = shutil.copytree(STORED / name, tmp_path / "run")
-    data = ["--data", str(old_table(tmp_path))] if "table" in name else []
+    tables = [*STORED.glob(f"inputs/{name}/pairs.csv"), *STORED.glob(f"inputs/{name}/*.json")]
+    if name == "format1-halfway-table":
+        tables = [format1_table(tmp_path)]
+    data = ["--data", str(tables[0])] if tables else []
     train.main(["--resume", "--out", str(run), "--device", "cpu", *data])
     before, after = (read_csv(folder / "history.csv") for folder in (STORED / name, run))
     assert len(after) > len(before) and after[: len(before)] == before
@@ -63,3 +70,16 @@ def test_a_stopped_run_takes_its_remaining_steps_to_the_same_end(name, tmp_path)
     ours, theirs = read_csv(run / "predictions.csv"), read_csv(STORED / "endings" / f"{name}.csv")
     assert [row[:4] for row in ours] == [row[:4] for row in theirs]
     assert_same_logits(probabilities(ours[1:]), probabilities(theirs[1:]), 0.1)
+    train.main(["--resume", "--out", str(run)])  # it is now in today's format
+    assert read_csv(run / "predictions.csv") == ours
+
+
+def test_a_run_on_the_full_corpora_never_shows_their_insults(tmp_path):
+    predictor, scene = predict.Predictor(STORED / "format2-consor-tiny", "cpu"), toy_scene("a")
+    chosen = {"scene": ["slum", "park"], "object": ["Black and Tan Coonhound", "howler monkey"]}
+    predictor.model.prompts.choose = lambda _: chosen
+    scene.open()[0].save(tmp_path / "a.png")
+    found = predictor(tmp_path / "a.png", scene.boxes)
+    drawn = [text.get_text() for text in found.draw().axes[0].texts]
+    assert found.as_dict()["words"] == {"scene": ["park"]} and "prompt words: park" in drawn
+    assert "park" in str(found) and "monkey" not in str(found)

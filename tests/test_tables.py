@@ -224,6 +224,34 @@ def test_a_missing_value_is_no_class(tmp_path, name):
     assert data.classes == ["#1 fan"] and f"line 3: {name} is a missing" in data.problems[0]
 
 
+def read_classes(folder, common, rare, times):
+    names = [rare] * times + [common] * 6
+    return read_lines(folder, *(line(f"{n}.jpg", name) for n, name in enumerate(names)))
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "times"),
+    [("friends", "freinds", 1), ("friends", "Friend", 5), ("family", "famly", 2),
+     ("family", "fanily", 1), ("professional", "proffesional", 3), ("colleagues", "collegues", 1),
+     ("no relation", "no_realtion", 1), ("couple", "copule", 6), ("couple", "couplee", 1)],
+)  # fmt: skip
+def test_a_typo_is_refused_at_its_lines(tmp_path, common, rare, times):
+    problems = read_classes(tmp_path, common, rare, times).problems
+    assert len(problems) == times and f"line 2: {rare} looks like a typo of {common}" in problems[0]
+
+
+@pytest.mark.parametrize(
+    ("common", "rare"),
+    [("grandpa-grandchild", "grandma-grandchild"), ("father-child", "mother-child"),
+     ("mother", "brother"), ("intimate", "non-intimate"), ("formal", "informal"),
+     ("class 1", "class 2"), ("class12", "class21"), ("team a", "team b"), ("hermano", "hermana"),
+     ("son", "sons-in-law"), ("朋友", "女友")],
+)  # fmt: skip
+def test_classes_that_only_look_alike_are_kept(tmp_path, common, rare):
+    data = read_classes(tmp_path, common, rare, 1)
+    assert not data.problems and len(data.classes) == 2
+
+
 def test_spellings_of_a_class(tmp_path):
     names = ["no_relation", "no relation", "No-Relation", "NoRelation", "3", "3.0", "-3", "_x", "x"]
     names += ["x.", "ｘ"]

@@ -13,7 +13,7 @@ from socrel_kit.errors import UserError
 from socrel_kit.scenes import Box, Scene
 from socrel_kit.toy import SHIRTS
 
-# Each photo's size, and the boxes that the project's detector finds, from left to right.
+# Each photo's size, and the boxes that one pass of DETR is sure of, from left to right.
 PEOPLE: dict[str, tuple[tuple[int, int], list[Box]]] = {
     "543863.jpg": ((406, 600), [(2, 44, 202, 596), (154, 222, 405, 596)]),
     "548696.jpg": ((600, 413), [(115, 258, 150, 389), (135, 274, 176, 390)]),
