@@ -76,7 +76,9 @@ def test_float16_is_scaled_and_skips_an_overflow(monkeypatch):
 def test_sgd_keeps_no_momentum_from_a_skipped_first_step(monkeypatch):
     monkeypatch.setattr(devices, "low_precision", lambda *_: torch.float16)
     monkeypatch.setattr(torch, "empty_like", lambda x, **_: torch.full_like(x, 1000))
-    trainer = train.Trainer(tiny_config(optimizer="sgd", contrast=0, clip_grad=0), toy_world(4))
+    trainer = train.Trainer(
+        tiny_config(optimizer="sgd", contrast=0, clip_grad=0, weight_decay=0), toy_world(4)
+    )
     batch = batches.make_batch(trainer.data.splits["train"], trainer.config)
     weight = trainer.model.reasoner.classifier.weight
     trainer.scaler = torch.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-38)

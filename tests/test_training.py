@@ -98,6 +98,7 @@ def test_frozen_pretrained_weights_are_named_and_not_stored(table, tmp_path):
     train.main(command(table, tmp_path, backbone="resnet18.a1_in1k", pretrained=True, epochs=1))
     assert not any("cnn" in name for name in load_file(tmp_path / "model.safetensors"))
     stored = json.loads((tmp_path / "metrics.json").read_text())["test"]
+    del stored["near_duplicates"]  # which only training counts
     assert train.evaluate_run(tmp_path, {"device": "cpu"}).metrics["test"] == stored
 
 
