@@ -12,18 +12,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import TYPE_CHECKING, Any
 
-from socrel_kit import cli
-from socrel_kit.copies import groups_of_copies, identify
-from socrel_kit.errors import UserError, refuse
-from socrel_kit.files import files_below, read_text
-from socrel_kit.near_duplicates import add_embeddings, count_across_splits
-from socrel_kit.photos import PHOTO_SUFFIXES
-from socrel_kit.scenes import SPLITS, Box, Data, Scene, percent_problems, scene_problems
-from socrel_kit.scoreboard import near_duplicates_caution
-from socrel_kit.tables import Rules, read_table
-from socrel_kit.toy import toy_world
+from socrel_kit.data import downloads, duplicates
+from socrel_kit.data.photos import PHOTO_SUFFIXES
+from socrel_kit.data.scenes import SPLITS, Box, Data, Scene, scene_problems
+from socrel_kit.data.tables import ReaderRules, read_table
+from socrel_kit.data.toy import toy_world
+from socrel_kit.evaluation.report import NEAR_DUPLICATES
+from socrel_kit.util import flags
+from socrel_kit.util.errors import UserError, raise_problems
+from socrel_kit.util.files import files_below, read_text
+
+if TYPE_CHECKING:  # it needs torch, which is slow to import, and checking a dataset does not
+    from socrel_kit.settings import Config
 
 PISC_CLASSES = {
     "fine": ["friends", "family", "couple", "professional", "commercial", "no relation"],
@@ -109,7 +112,7 @@ def read_pisc(root: Path, level: str, splits: Sequence[str] = SPLITS) -> Data:
     def scene(key: str) -> Scene:
         row, photo = info[key], folder.photo(f"{int(key):05d}", "image")
         found = Scene(photo.name, photo, [tuple(box) for box in row["bbox"]])
-        found.frame = row["imgW"], row["imgH"]
+        found.annotated_size = row["imgW"], row["imgH"]
         for pair, label in labels[key].items():  # "1 2": 4, all counted from 1
             a, b = sorted(int(person) - 1 for person in pair.split())
             if not (0 <= a < b < len(found.boxes) and 1 <= label <= len(data.classes)):
@@ -137,7 +140,7 @@ def matched_lines(path: Path, pattern: str, form: str) -> list[tuple[str, tuple[
     """Each line's place, for messages, and the pattern's groups in it."""
     lines = [(n, line.strip()) for n, line in enumerate(read_text(path).splitlines(), 1)]
     found = [(f"{path}, line {n}", re.fullmatch(pattern, line)) for n, line in lines if line]
-    refuse([f"{where}: expected {form}." for where, match in found if match is None])
+    raise_problems([f"{where}: expected {form}." for where, match in found if match is None])
     return [(where, match.groups()) for where, match in found if match]
 
 
@@ -165,7 +168,8 @@ def read_pipa(root: Path, level: str, splits: Sequence[str] = SPLITS) -> Data:
         return Scene(photo.name, photo, bodies, origins=origins, heads=boxes)
 
     def people(body: int, split: str) -> list[tuple[str, tuple[str, ...]]]:
-        theirs = {"train": "train", "val": "test", "test": "eval"}[split]  # not a slip
+        # What PIPA's files call "test" is our validation split, and "eval" is our test split.
+        theirs = {"train": "train", "val": "test", "test": "eval"}[split]
         path = folder.find(f"annotator_consistency3*/single_body{body}_{theirs}_16.txt")
         pattern = r".*f(\d+)_(\d+_\d+)\.jpg\s+(\d|1[0-5])"
         return matched_lines(path, pattern, "f<N>_<album>_<photo>.jpg and a label from 0 to 15")
@@ -192,11 +196,11 @@ def read(
     level: str = "fine",
     splits: Sequence[str] = SPLITS,
     toy_photos: int = 400,
-    rules: Rules | None = None,
-    remember: bool = True,
+    rules: ReaderRules | None = None,
+    use_cache: bool = True,
 ) -> Data:
     """The annotations of "toy", "pisc", "pipa" or a table's path, not yet checked."""
-    rules = rules or Rules()
+    rules = rules or ReaderRules()
     if data == "toy":
         found = toy_world(toy_photos, rules.toy_seed, level)
     elif data in DOWNLOADS:
@@ -204,58 +208,94 @@ def read(
         found = reader(Path(root or f"data/{data}").expanduser(), level, splits)
     elif Path(data).is_file():
         folder = Path(root).expanduser() if root else None
-        found = read_table(Path(data), folder, rules, remember, only_test="train" not in splits)
+        found = read_table(Path(data), folder, rules, use_cache, only_test="train" not in splits)
     else:
         raise UserError(f"{data}: no such file. --data takes toy, pisc, pipa, a CSV or a JSON.")
-    found.reader = rules.version
+    found.reader_version = rules.version
     return found
 
 
-def find_copies(data: Data) -> list[str]:
-    """List in data.copies each photo that an earlier split has too, and describe them."""
+def find_duplicates(data: Data) -> list[str]:
+    """List in data.duplicates each photo that an earlier split has too, and describe them."""
     split_of = {id(scene): split for split, scenes in data.splits.items() for scene in scenes}
-    data.copies = {split: [] for split in data.splits}
-    found = []
-    for first, *others in groups_of_copies(data.scenes):
+    data.duplicates = {split: [] for split in data.splits}
+    messages = []
+    for first, *others in duplicates.group_duplicates(data.scenes):
         for copy in others:
             here, there = split_of[id(copy)], split_of[id(first)]
             if here != there:
-                data.copies[here].append(copy)
-                found.append(
+                data.duplicates[here].append(copy)
+                messages.append(
                     f"{(copy.origins or [copy.name])[0]}: one photo is in two splits: {copy.name} "
                     f"in {here} is a copy of {first.name} in {there}. Keep copies in one split."
                 )
-    return found
+    return messages
+
+
+def find_near_duplicates(data: Data, use_cache: bool) -> None:
+    """List in data.near_duplicates each photo that resembles one in an earlier split."""
+    duplicates.add_embeddings(data.scenes, use_cache)
+    earlier: list[Scene] = []
+    for split, scenes in data.splits.items():
+        matches = duplicates.near_duplicates(scenes, earlier, duplicates.MIN_COSINE)
+        data.near_duplicates[split] = [scene for scene, row in zip(scenes, matches) if row.any()]
+        earlier += scenes
+
+
+def pipa_size_problems(scene: Scene, width: int, height: int) -> list[str]:
+    """PIPA was annotated at up to 1024 pixels, and Flickr's next size is 1600."""
+    outside = [
+        at for at, (x, y, *_) in zip(scene.origins, scene.heads) if x >= width or y >= height
+    ]
+    if not outside and max(width, height) < 1600:
+        return []
+    return [
+        f"{(outside or scene.origins)[0]}: the head boxes do not fit {scene.source}, which is "
+        f"{width} x {height}. Get the photo at PIPA's size (Flickr's 1024), or remove it and pass "
+        "--skip-missing."
+    ]
+
+
+def percent_problems(scenes: list[Scene], name: str) -> list[str]:
+    """Boxes in percent would pass as small ones in the top left corner of every photo."""
+    sizes = [max(x.identity.size) for x in scenes if x.identity and not x.annotated_size]
+    if not sizes or median(sizes) <= 125 or any(max(b) > 101 for x in scenes for b in x.boxes):
+        return []
+    return [
+        f"{name}: no box passes 100, though the photos are larger. These look like percent: give "
+        "pixels, by multiplying each x by its photo's width / 100 and each y by its height / 100."
+    ]
 
 
 def find_problems(
-    data: Data, name: str, allow_copies: bool = False, remember: bool = True
+    data: Data, name: str, allow_duplicates: bool = False, use_cache: bool = True
 ) -> list[str]:
     """Every mistake in the annotations, and in the photos that are there."""
-    problems = data.problems + identify(data.scenes, remember)
+    problems = data.problems + duplicates.identify(data.scenes, use_cache)
     for scene in data.scenes:
         problems += scene_problems(scene, scene.identity.size if scene.identity else None)
+        if scene.heads and scene.identity:
+            problems += pipa_size_problems(scene, *scene.identity.size)
     problems += percent_problems(data.scenes, name)
     uses = Counter(scene.name for scene in data.scenes)
     problems += [f"{name}: {photo} is in two splits." for photo, n in uses.items() if n > 1]
-    copies = find_copies(data)
+    across_splits = find_duplicates(data)
     if name not in (*DOWNLOADS, "toy"):  # a published split stays as it is
-        problems += [] if allow_copies else copies
+        problems += [] if allow_duplicates else across_splits
         if len(data.splits) > 1 and not problems:
-            add_embeddings(data.scenes, remember)
-            data.near_duplicates = count_across_splits(data.splits)
+            find_near_duplicates(data, use_cache)
     remedy = "It needs at least one photo with a labelled pair."
     empty = [split for split, scenes in data.splits.items() if not scenes]
     return problems + [f"{name}: the {split} split is empty. {remedy}" for split in empty]
 
 
-def ready(
+def validated(
     data: Data,
     name: str,
     root: str = "",
     skip_missing: bool = False,
-    allow_copies: bool = False,
-    remember: bool = True,
+    allow_duplicates: bool = False,
+    use_cache: bool = True,
 ) -> Data:
     """The data, once it is fit to use. Otherwise one error that lists every mistake."""
     missing = [scene for scene in data.scenes if scene.missing]
@@ -273,8 +313,39 @@ def ready(
             f"{len(missing)} of {total} photos are missing. Check --root, "
             "or pass --skip-missing to use those that are there."
         ]
-    refuse(absent + find_problems(data, name, allow_copies, remember))
+    raise_problems(absent + find_problems(data, name, allow_duplicates, use_cache))
     return data
+
+
+def load(
+    config: "Config",
+    rules: ReaderRules | None = None,
+    splits: Sequence[str] = SPLITS,
+    check: bool = True,
+) -> Data:
+    """These splits of a run's data, validated, and with their objects if the model needs those."""
+    rules, use_cache = rules or ReaderRules(), config.cache_gb > 0
+    data = read(config.data, config.root, config.level, splits, config.toy_photos, rules, use_cache)
+    data.splits = {split: data.splits[split] for split in splits}
+    if not check:
+        return data
+    if len(data.classes) == 1 and "train" in splits:
+        data.problems.append(f"{config.data}: every pair has the same relation; a model needs two.")
+    validated(
+        data, config.data, config.root, config.skip_missing, rules.allows_duplicates, use_cache
+    )
+    if config.memory == "objects":
+        from socrel_kit.pretrained.cache import DiskCache
+        from socrel_kit.pretrained.detector import Detector
+        from socrel_kit.util.devices import pick_device
+
+        Detector(pick_device(config.device)).add_objects(data.scenes, DiskCache(config.cache_gb))
+    return data
+
+
+def describe(data: Data) -> str:
+    sizes = ", ".join(f"{len(scenes)} {split}" for split, scenes in data.splits.items())
+    return f"photos: {sizes}" + (f", and {data.unlabelled} unlabelled" if data.unlabelled else "")
 
 
 def counts(data: Data) -> dict[str, Any]:
@@ -285,8 +356,8 @@ def counts(data: Data) -> dict[str, Any]:
             "photos": len(scenes),
             "pairs": labels.total(),
             "missing_photos": sum(scene.missing for scene in scenes),
-            "duplicates": len(data.copies[split]),
-            "near_duplicates": data.near_duplicates.get(split, 0),
+            "duplicates": len(data.duplicates[split]),
+            "near_duplicates": len(data.near_duplicates.get(split, [])),
             "per_class": {name: labels[n] for n, name in enumerate(data.classes)},
         }
     return report
@@ -295,7 +366,7 @@ def counts(data: Data) -> dict[str, Any]:
 def check(name: str, root: str | None = None, level: str = "fine", as_json: bool = False) -> None:
     """Print the counts, and refuse any mistake but a missing photo."""
     data = read(name, root, level)
-    refuse(find_problems(data, name))
+    raise_problems(find_problems(data, name))
     report = counts(data)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -308,10 +379,10 @@ def check(name: str, root: str | None = None, level: str = "fine", as_json: bool
         print(label.ljust(width), *(f"{cell:>7}" for cell in cells))
     if data.unlabelled:
         print(f"Unlabelled photos, which are not used: {data.unlabelled}.")
-    if data.drawn:
+    if data.drawn_split:
         print("The file has no split column, so this split was drawn.")
-    if count := data.near_duplicates.get("test"):
-        print(near_duplicates_caution(count))
+    if count := report["test"]["near_duplicates"]:
+        print(NEAR_DUPLICATES.format(count))
 
 
 def has_all_of_pisc(root: Path) -> bool:
@@ -322,24 +393,53 @@ def has_all_of_pisc(root: Path) -> bool:
 
 
 def download_pisc(root: Path) -> None:
-    from socrel_kit.archives import get_pisc, is_half_unpacked  # slow to import
-
-    if is_half_unpacked(root) or not has_all_of_pisc(root):
+    if (root / downloads.UNFINISHED).exists() or not has_all_of_pisc(root):
         try:
-            get_pisc(root)
+            downloads.download_pisc(root)
         except UserError as error:
             raise UserError(f"{error}\n{how_to_get('pisc', root)}") from None
     check("pisc", str(root))
     print(f"PISC is in {root}. Its images-0* files, if there, may now be deleted.")
 
 
-@cli.command
+def download_weights_and_examples() -> None:
+    """The weights of both presets and of the notebooks, by loading each once, and the example
+    photos. Weights that cannot be had do not stop the rest."""
+    from socrel_kit import models
+    from socrel_kit.config import configure
+    from socrel_kit.pretrained import detector
+    from socrel_kit.util.devices import CPU
+
+    configs: dict[str, Config] = {}
+    problems = []
+    for data, preset in ("toy", "laptop"), ("pisc", "laptop"), ("pisc", "paper"):
+        cnn, clip = (configure(model, data, preset=preset) for model in ("trgat", "clip-zeroshot"))
+        configs |= {cnn.backbone: cnn, f"CLIP {clip.clip}": clip}
+    for name, config in configs.items():
+        print(name, flush=True)
+        try:
+            models.build(config, ["friends", "family"], CPU)
+        except UserError as error:
+            problems.append(str(error))
+    print(detector.NAME, flush=True)
+    try:
+        detector.Detector(CPU)
+        for name, example in downloads.EXAMPLES.items():
+            print(f"{downloads.fetch_example(name)}: {example['credit']}", flush=True)
+    except UserError as error:
+        problems.append(str(error))
+    raise_problems(problems)
+
+
+@flags.command
 def main(argv: list[str] | None) -> None:
-    args = cli.data_flags(argv)
+    args = flags.data_flags(argv)
     if args.action == "check":
         check(args.data, args.root, args.level, args.json)
     elif args.action == "label":
-        from socrel_kit.labelling import start_table  # torch is slow, and a check needs none
+        from socrel_kit.inference.labelling import (
+            start_table,  # torch is slow, and a check needs none
+        )
 
         start_table(Path(args.photos), Path(args.out), args.min_size)
     elif args.data:
@@ -347,9 +447,7 @@ def main(argv: list[str] | None) -> None:
     elif args.root:
         raise UserError("--root is a dataset's folder. Add --data pisc.")
     else:
-        from socrel_kit.downloads import download_all
-
-        download_all()
+        download_weights_and_examples()
 
 
 if __name__ == "__main__":

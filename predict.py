@@ -7,9 +7,9 @@ python predict.py runs/mine party.jpg
     print(Predictor()("party.jpg"))
 """
 
-from socrel_kit import cli
+from socrel_kit.util import flags
 
-cli.start(__name__, "socrel-predict", cli.predict_flags)
+flags.parse_early(__name__, "socrel-predict", flags.predict_flags)  # before the slow imports
 
 import json
 import sys
@@ -23,19 +23,18 @@ import torch
 from tqdm import tqdm
 
 from data_prep import PISC_CLASSES
-from socrel_kit import examples, models, runs
-from socrel_kit.answers import Prediction, check_drawing
-from socrel_kit.batches import make_batch
-from socrel_kit.cache import Cache
+from socrel_kit import models
 from socrel_kit.config import configure
-from socrel_kit.detector import Detector
-from socrel_kit.devices import pick_device
-from socrel_kit.errors import UserError, note, refuse
-from socrel_kit.folders import photos_below
-from socrel_kit.photos import read_photo
-from socrel_kit.registry import load_plugins
-from socrel_kit.scenes import MAX_PEOPLE, Box, Scene, scene_problems
-from socrel_kit.words import without_excluded
+from socrel_kit.data.downloads import EXAMPLES, fetch_example
+from socrel_kit.data.photos import photos_below, read_photo
+from socrel_kit.data.scenes import MAX_PEOPLE, Box, Scene, scene_problems
+from socrel_kit.inference.predictions import Prediction, check_drawing
+from socrel_kit.pretrained.cache import DiskCache
+from socrel_kit.pretrained.corpora import without_offensive
+from socrel_kit.pretrained.detector import Detector
+from socrel_kit.runs.folder import TRAINED, load_model, locate
+from socrel_kit.util.devices import pick_device
+from socrel_kit.util.errors import UserError, note, raise_problems
 
 DEFAULT = "socrel-pisc"
 ZERO_SHOT = (
@@ -56,16 +55,16 @@ class Predictor:
         classes: Sequence[str] | None = None,
     ) -> None:
         self.device = pick_device(device)
-        run = run or runs.TRAINED / DEFAULT  # never a folder of that name in the current one
+        run = run or TRAINED / DEFAULT  # never a folder of that name in the current one
         if str(run) == "clip-zeroshot" and not Path(run, "config.json").exists():
             self.config = configure("clip-zeroshot", "pisc", device=device)
             self.classes = list(dict.fromkeys(classes or PISC_CLASSES["fine"]))
-            cache = Cache(self.config.cache_gb, keep_photos=False)
+            cache = DiskCache(self.config.cache_gb, keep_photos=False)
             self.model = models.build(self.config, self.classes, self.device, cache).eval()
         elif classes:
             raise UserError("a run has its own classes; only clip-zeroshot takes others.")
         else:
-            self.model, self.config, self.classes = runs.load_model(Path(run), device, False)
+            self.model, self.config, self.classes = load_model(Path(run), device)
         if self.config.model == "clip-zeroshot":
             note(ZERO_SHOT)
         elif self.config.data == "toy":
@@ -83,38 +82,38 @@ class Predictor:
         min_size: float | None = None,
     ) -> Prediction:
         """boxes are x1, y1, x2, y2 in pixels of the photo as shown. Without them it finds the
-        people, and leaves out the minor ones: see Detector.people, where min_size=0 keeps all."""
+        people, and leaves out the small ones, unless min_size is 0."""
         if boxes is not None and min_size is not None:
             raise UserError(
                 "--everyone and --min-size choose among detected people, and with boxes given "
                 "nobody is detected. Leave one or the other out."
             )
         scene = Scene(Path(photo).name, Path(photo), [])
-        scene.kept = read_photo(Path(photo), at_least=self.config.test_size)
-        found = Prediction(scene, self.classes, np.zeros((0, len(self.classes))))
+        scene.decoded = read_photo(Path(photo), min_edge=self.config.test_size)
+        prediction = Prediction(scene, self.classes, np.zeros((0, len(self.classes))))
         if boxes is None:
             people = self.detector.people(scene, min_size)
             scene.boxes = people.boxes
-            found.left_out = people.left_out
-            found.incomplete = people.incomplete
-            refuse(scene_problems(scene, None) if len(scene.boxes) > MAX_PEOPLE else [])
+            prediction.left_out = people.left_out
+            prediction.incomplete = people.incomplete
+            raise_problems(scene_problems(scene, None) if len(scene.boxes) > MAX_PEOPLE else [])
         else:
             scene.boxes = [tuple(map(float, box)) for box in boxes]
             if len(set(scene.boxes)) < len(scene.boxes):
                 raise UserError(f"{photo}: a box is given twice. Give each person once.")
-            refuse(scene_problems(scene, scene.kept[1]))
+            raise_problems(scene_problems(scene, scene.decoded[1]))
         if scene.pairs:
             if self.config.memory == "objects":
-                self.detector.add_objects([scene], Cache(0, keep_photos=False))
-            batch, _ = make_batch([scene], self.config)
+                self.detector.add_objects([scene], DiskCache(0, keep_photos=False))
+            batch, _ = models.make_collator(self.config)([scene])
             out = self.model(batch.to(self.device), explain=True)
-            found.probabilities = self.model.probabilities(out.logits).cpu().numpy()
+            prediction.probabilities = self.model.probabilities(out.logits).cpu().numpy()
             if out.words:
-                shown = without_excluded(out.words[0])  # a run may have the full corpora
-                found.words = {name: words for name, words in shown.items() if words}
-            if "context" in out.attention and not scene.objects:  # so it looked at patches
-                found.attention = out.attention["context"].cpu().numpy()
-        return found
+                shown = without_offensive(out.words[0])  # a run may have the full corpora
+                prediction.words = {name: words for name, words in shown.items() if words}
+            if "context" in out.attention and not scene.objects:  # so it is over patches
+                prediction.attention = out.attention["context"].cpu().numpy()
+        return prediction
 
 
 def parse_box(text: str) -> Box:
@@ -125,8 +124,8 @@ def parse_box(text: str) -> Box:
     return x1, y1, x2, y2
 
 
-def printed(found: Prediction, args: Namespace, **more: str) -> str:
-    return json.dumps(more | found.as_dict()) if args.json else found.text(args.pairs)
+def format_prediction(prediction: Prediction, args: Namespace, **more: str) -> str:
+    return json.dumps(more | prediction.as_dict()) if args.json else prediction.text(args.pairs)
 
 
 def predict_folder(folder: Path, args: Namespace) -> None:
@@ -141,38 +140,38 @@ def predict_folder(folder: Path, args: Namespace) -> None:
     for photo in tqdm(photos, unit="photo", leave=False):
         name = photo.relative_to(folder).as_posix()
         try:
-            found = predictor(photo, min_size=args.min_size)
-            found.scene.name = name
-            tqdm.write(printed(found, args, image=name), file=sys.stdout)
+            prediction = predictor(photo, min_size=args.min_size)
+            prediction.scene.name = name
+            tqdm.write(format_prediction(prediction, args, image=name), file=sys.stdout)
             if args.draw:
-                found.draw(Path(args.draw, f"{name}.png"))
+                prediction.draw(Path(args.draw, f"{name}.png"))
         except UserError as error:
             problems.append(str(error))
-    refuse(problems)
+    raise_problems(problems)
 
 
-@cli.command
+@flags.command
 def main(argv: list[str] | None) -> None:
-    args = cli.predict_flags(argv)
-    load_plugins(args.plugin)
+    args = flags.predict_flags(argv)
+    models.load_plugins(args.plugin)
     photo = Path(args.photo)
-    as_run = photo if photo.exists() else runs.locate(photo)
+    as_run = photo if photo.exists() else locate(photo)
     if args.run is None and (as_run / "config.json").exists():
         raise UserError(f"{photo} is a model. Name a photo after it.")
     if photo.is_dir():
         return predict_folder(photo, args)
-    if not photo.exists() and args.photo in examples.EXAMPLES:
-        photo = examples.example(args.photo)
-        note(examples.credit(args.photo))
+    if not photo.exists() and args.photo in EXAMPLES:
+        photo = fetch_example(args.photo)
+        note(f"{args.photo}: {EXAMPLES[args.photo]['credit']}")
     if not photo.exists():  # these come before the model's slow start
         raise UserError(f"{photo}: no such photo.")
     if args.draw:
-        check_drawing(Path(args.draw), Scene(photo.name, photo, []))
+        check_drawing(Path(args.draw), photo)
     boxes = [parse_box(text) for text in args.box] if args.box else None
-    found = Predictor(args.run, args.device, args.classes)(photo, boxes, args.min_size)
-    print(printed(found, args))
+    prediction = Predictor(args.run, args.device, args.classes)(photo, boxes, args.min_size)
+    print(format_prediction(prediction, args))
     if args.draw:
-        found.draw(args.draw)
+        prediction.draw(args.draw)
 
 
 if __name__ == "__main__":

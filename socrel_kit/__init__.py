@@ -1,1 +1,1 @@
-"""What the three scripts stand on: everything that is neither mathematics nor a script."""
+"""Everything that the scripts need, other than the papers' mathematics in socrel.py."""

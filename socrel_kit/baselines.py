@@ -1,4 +1,4 @@
-"""What ConSoR's paper compares itself with: other encoders, and CLIP with no training at all."""
+"""What ConSoR's paper compares itself with: other encoders, and zero-shot CLIP."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,48 +8,45 @@ import torch
 from torch import Tensor, nn
 
 import socrel
-from socrel import Batch, Output, Settings, Tree
-from socrel_kit.cache import Recall
-from socrel_kit.errors import downloading
-from socrel_kit.towers import FrozenEncoders
+from socrel import Batch, Output, PrefixTree, to_device
+from socrel_kit.pretrained.backbones import CachedDualEncoder
+from socrel_kit.util.errors import downloading
+
+VIT, BERT = "google/vit-base-patch16-224", "google-bert/bert-base-uncased"
 
 
-class ViTAndBERT(FrozenEncoders):
-    """The control of ConSoR's Table VII: two towers that each learned from one kind of data."""
+class ViTAndBERT(CachedDualEncoder):
+    """The control of ConSoR's Table VII: two encoders that were each pretrained on one modality."""
 
-    VIT = "google/vit-base-patch16-224"
-    BERT = "google-bert/bert-base-uncased"
-    size, patch, image_width, text_width = 224, 16, 768, 768
+    image_size, patch_size, image_width, text_width = 224, 16, 768, 768
 
-    def __init__(self, s: Any, zoo: Any) -> None:
+    def __init__(self, r: int) -> None:
         from transformers import AutoModel, AutoTokenizer
 
         super().__init__(frozen=True)
-        self.r = s.joint_width
-        with downloading(f"{self.VIT} or {self.BERT}"):
-            self.vit = AutoModel.from_pretrained(self.VIT, add_pooling_layer=False)
-            self.bert = AutoModel.from_pretrained(self.BERT, add_pooling_layer=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(self.BERT)
+        self.r = r
+        with downloading(f"{VIT} or {BERT}"):
+            self.vit = AutoModel.from_pretrained(VIT, add_pooling_layer=False)
+            self.bert = AutoModel.from_pretrained(BERT, add_pooling_layer=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(BERT)
         self.normalise = socrel.Normalise([0.5] * 3, [0.5] * 3)
         self.requires_grad_(False).eval()
-        self.recall = Recall(self, zoo.cache, zoo.precision, s.cache_bits)
 
-    def see(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         out = self.vit(pixels, output_hidden_states=True)
-        layers = torch.stack(out.hidden_states[::3], dim=1)  # (B, 5, 1 + L, width)
-        return layers[:, :, 1:], out.last_hidden_state[:, 0]
+        hidden_states = torch.stack(out.hidden_states[::3], dim=1)  # (B, 5, 1 + L, width)
+        return hidden_states[:, :, 1:], out.last_hidden_state[:, 0]
 
-    def tokenize(self, prompts: Sequence[Sequence[str]]) -> Tree:
-        """BERT looks both ways, so its prompts share nothing: the paths lie end to end."""
+    def tokenize(self, prompts: Sequence[Sequence[str]]) -> PrefixTree:
+        """BERT is bidirectional, so its prompts share no prefix, and are simply concatenated."""
         ids = self.tokenizer([" ".join(p) for p in prompts], padding=True, return_tensors="pt")
-        real = ids["attention_mask"].bool()
-        return ids["input_ids"][real], real.flatten().cumsum(0).view_as(real) - 1
+        is_token = ids["attention_mask"].bool()
+        return ids["input_ids"][is_token], is_token.flatten().cumsum(0).view_as(is_token) - 1
 
-    def read(self, tokens: Tensor, paths: Tensor) -> Tensor:
-        real = paths.diff(prepend=paths[:, :1] - 1) > 0  # a repeated step is padding
-        ids, real = socrel.send(tokens[paths], self.device), socrel.send(real, self.device)
-        out = self.bert(ids, attention_mask=real, output_hidden_states=True)
-        return torch.stack(out.hidden_states[::3])[None, :, real]
+    def encode_text(self, tokens: Tensor, paths: Tensor) -> Tensor:
+        is_token = to_device(paths.diff(prepend=paths[:, :1] - 1) > 0, self.device)  # not padding
+        out = self.bert(to_device(tokens[paths], self.device), is_token, output_hidden_states=True)
+        return torch.stack(out.hidden_states[::3])[None, :, is_token]
 
 
 class ConSoROrRival(socrel.ConSoR):
@@ -59,22 +56,21 @@ class ConSoROrRival(socrel.ConSoR):
         super().__init__(s, classes, zoo)
         self.to_joint_space: nn.Module = nn.Identity()
         if s.encoders == "vit-bert" and s.global_fusion and s.joint_width != ViTAndBERT.image_width:
-            # CLIP brings its own projection of the photo's summary; ViT's has to be learned.
+            # CLIP brings its own projection of the [CLS] token, but ViT's has to be learned.
             self.to_joint_space = nn.Linear(ViTAndBERT.image_width, s.joint_width, bias=False)
 
-    def look(
-        self, encoders: socrel.Encoders, images: list[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        pixels, layers, summaries = super().look(encoders, images)
-        return pixels, layers, self.to_joint_space(summaries)
+    def encode_images(self, images: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        pixels, hidden_states, image_embeddings = super().encode_images(images)
+        return pixels, hidden_states, self.to_joint_space(image_embeddings)
 
-    def make_encoders(self, s: Any, zoo: socrel.Zoo) -> socrel.Encoders:
-        return ViTAndBERT(s, zoo) if s.encoders == "vit-bert" else super().make_encoders(s, zoo)
+    def make_encoders(self, s: Any, zoo: Any) -> socrel.DualEncoder:
+        if s.encoders == "vit-bert":
+            return zoo.with_cache(ViTAndBERT(s.joint_width), s.cache_bits)
+        return super().make_encoders(s, zoo)
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:
-        names = super().reads(s) | {"encoders"}
-        return names | {"joint_width"} if s.encoders == "vit-bert" else names
+        return super().reads(s) | {"encoders", *(["joint_width"] if s.encoders != "clip" else [])}
 
     @classmethod
     def problems(cls, s: Any) -> list[str]:
@@ -86,22 +82,22 @@ class ConSoROrRival(socrel.ConSoR):
 
 
 class ZeroShot(socrel.Model):
-    """CLIP as it comes: the whole photo against each class sentence. Every pair gets one answer."""
+    """CLIP compares the whole photo with each class's sentence, so every pair gets one answer."""
 
-    def __init__(self, s: Settings, classes: Sequence[str], zoo: socrel.Zoo) -> None:
+    def __init__(self, s: socrel.Settings, classes: Sequence[str], zoo: socrel.Zoo) -> None:
         super().__init__(s)
         self.clip = zoo.clip(s)
         self.sentences = [socrel.CLASS_SENTENCE.format(name) for name in classes]
-        self.clip.room_beside(self.sentences)
+        self.clip.tokens_left(self.sentences)  # raises if a class name is too long
+
+    def forward(self, batch: Batch, explain: bool = False) -> Output:
+        _, image_embeddings = self.clip.encode_images(batch.images)  # (B, r)
+        logits = self.clip.logit_scale * socrel.cosine(image_embeddings[:, None], self.embeddings)
+        return Output(logits[batch.graph.photo_of_pair])
 
     @cached_property
     def embeddings(self) -> Tensor:
-        return self.clip.embed(self.sentences)  # (C, r)
-
-    def forward(self, batch: Batch, explain: bool = False) -> Output:
-        _, summaries = self.clip.look(batch.images)  # (B, r)
-        logits = socrel.contrast_with_prompts(summaries, self.embeddings[None], self.clip.scale)
-        return Output(logits[batch.graph.photo_of_pair])
+        return self.clip.embed_sentences(self.sentences)  # (C, r)
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:

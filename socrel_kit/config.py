@@ -2,24 +2,23 @@
 
 from typing import Any
 
-from socrel_kit.devices import pick_device
-from socrel_kit.errors import refuse
 from socrel_kit.models import MODELS, recipe_of
-from socrel_kit.settings import MACHINE, Config, checked
+from socrel_kit.settings import MACHINE_SETTINGS, Config, parse_settings
+from socrel_kit.util.devices import pick_device
+from socrel_kit.util.errors import raise_problems
 
-DATA = {"data", "level", "skip_missing"}
-LOOP = {"model", "preset", "toy_photos", "seed", "amp", "batch_size", "test_size"}
-ALWAYS = MACHINE | DATA | LOOP
-OPTIMISER = {"optimizer", "lr", "weight_decay", "warmup", "clip_grad", "average"}
-STEPS = OPTIMISER | {"epochs", "balance", "select", "settle"}
+UNNAMED = MACHINE_SETTINGS | {"data", "level", "skip_missing", "preset", "seed"}  # in a run's name
+COMMON = UNNAMED | {"model", "toy_photos", "amp", "batch_size", "test_size"}
+OPTIMISATION = {"optimizer", "lr", "weight_decay", "warmup", "clip_grad", "average"}
+OPTIMISATION |= {"epochs", "balance", "select", "settle"}
 
 
 def settings_read(config: Config) -> set[str]:
-    """The settings that make a difference to this run: its model's, and its loop's."""
+    """The settings that make a difference to this run: its model's, and its training loop's."""
     recipe = recipe_of(config.model)
-    names = ALWAYS | recipe.cls.reads(config) | set(recipe.own) | recipe.named
+    names = COMMON | recipe.cls.reads(config) | set(recipe.extra) | recipe.named
     if recipe.cls.takes_steps(config):
-        names |= STEPS
+        names |= OPTIMISATION
     if recipe.cls.views(config):
         names |= {"train_sizes", "views"}
     if recipe.cls.refit_layer(config):
@@ -31,73 +30,64 @@ def settings_read(config: Config) -> set[str]:
     return names
 
 
-def conflicts(config: Config) -> list[str]:
-    model = recipe_of(config.model).cls
-    problems = list(model.problems(config))
-    if 0 < config.views < model.views(config):
-        problems.append(f"each step takes {model.views(config)} views: set views to that or more.")
+def preset_config(model: str, data: str, preset: Any) -> Config:
+    """The paper's recipe for a model, then the preset's changes."""
+    recipe = recipe_of(model)
+    settings = {"select": "accuracy" if data == "pipa" else "mAP"} | recipe.settings
+    if preset == "laptop":
+        settings |= recipe.laptop | (recipe.toy if data == "toy" else {})
+    return Config(model=model, data=data, preset=preset).replace(
+        **parse_settings(settings, recipe.types)
+    )
+
+
+def configure(model: str = "trgat", data: str = "toy", **settings: Any) -> Config:
+    """A preset with the caller's changes. A setting that the model would not read is refused."""
+    recipe = recipe_of(model)
+    of_other_models = {key for other in MODELS.values() for key in other.extra} - set(recipe.types)
+    given = {key: settings[key] for key in settings if key not in of_other_models}
+    given = parse_settings(given, recipe.types)
+    if "preset" not in given:
+        on_cuda = pick_device(given.get("device", "auto")).type == "cuda"
+        given["preset"] = "paper" if on_cuda and data != "toy" else "laptop"
+    config = preset_config(model, str(data), given["preset"]).replace(**given)
+    config.clip = config.clip.replace("/", "-")  # the papers write ViT-B/16
+
+    problems, read = list(recipe.cls.problems(config)), settings_read(config)
+    if 0 < config.views < (needed := recipe.cls.views(config)):
+        problems.append(f"each step takes {needed} views: set views to that or more.")
     if not config.train_sizes:
         problems.append("train_sizes needs at least one size.")
     if config.epochs == 0:
         problems.append("epochs must be at least 1.")
-    return problems
-
-
-def preset_config(model: str, data: str, preset: str) -> Config:
-    """The paper's recipe for a model, then the preset's changes."""
-    recipe = recipe_of(model)
-    settings = {"select": "accuracy" if data == "pipa" else "mAP"}  # the dataset's usual score
-    settings |= recipe.settings
-    if preset == "laptop":
-        settings |= recipe.laptop
-        if data == "toy":
-            settings |= recipe.toy
-    return Config(model=model, data=data, preset=preset).changed(**checked(settings, recipe.kinds))  # type: ignore[arg-type]
-
-
-def configure(model: str = "trgat", data: str = "toy", **settings: Any) -> Config:
-    """A preset with the caller's changes. A change that would change nothing is refused."""
-    kinds = recipe_of(model).kinds
-    of_others = {key for recipe in MODELS.values() for key in recipe.own} - set(kinds)
-    typed = checked({key: settings[key] for key in settings if key not in of_others}, kinds)
-    if "preset" not in typed:
-        on_cuda = pick_device(typed.get("device", "auto")).type == "cuda"
-        typed["preset"] = "paper" if on_cuda and data != "toy" else "laptop"
-    config = preset_config(model, str(data), typed["preset"]).changed(**typed)
-    config.clip = config.clip.replace("/", "-")  # the papers write ViT-B/16
-    read = settings_read(config)
-    problems = conflicts(config)
     if unread := [key for key in settings if key not in read]:
-        advice = ", or name it in @register if your class reads it" if MODELS[model].plugin else ""
+        advice = ", or name it in @register if your class reads it" if recipe.plugin else ""
         problems.append(
             f"{model}, as set here, does not read {', '.join(unread)}. Leave it out{advice}. "
-            f"It reads {', '.join(sorted(read - ALWAYS)) or 'only the common settings'}."
+            f"It reads {', '.join(sorted(read - COMMON)) or 'only the common settings'}."
         )
-    refuse(problems)
+    raise_problems(problems)
     return config
 
 
-def changes(config: Config, preset: str) -> dict[str, tuple[Any, Any]]:
-    """Each setting that the run reads and has otherwise than this preset: its value, and theirs."""
-    usual = preset_config(config.model, config.data, preset).flat()
-    keys = settings_read(config) - MACHINE - DATA - {"preset", "seed"}
-    if config.data != "toy":
-        keys.remove("toy_photos")
-    ours = config.flat()
-    return {key: (ours[key], usual[key]) for key in ours if key in keys and ours[key] != usual[key]}
+def differences(config: Config, preset: str) -> list[tuple[str, Any, Any]]:
+    """Each setting that the run reads and that differs from a preset's, with both values."""
+    default = preset_config(config.model, config.data, preset).as_dict()
+    keys = settings_read(config) - UNNAMED - (set() if config.data == "toy" else {"toy_photos"})
+    return [
+        (k, x, default[k]) for k, x in config.as_dict().items() if k in keys and x != default[k]
+    ]
 
 
-def name_of(config: Config) -> str:
+def run_name(config: Config) -> str:
     """The model, and the settings that differ from its preset."""
-    words = [config.model]
-    if config.preset == "paper":
-        words.append("preset=paper")
-    words += [f"{key}={value}" for key, (value, _) in changes(config, config.preset).items()]
-    return " ".join(words)
+    words = [config.model, *(["preset=paper"] if config.preset == "paper" else [])]
+    return " ".join(words + [f"{key}={x}" for key, x, _ in differences(config, config.preset)])
 
 
 def describe(config: Config) -> str:
-    """The preset, and each way in which this run differs from the full recipe."""
-    found = changes(config, "paper")
-    text = ", ".join(f"{key} {ours} (full: {full})" for key, (ours, full) in found.items())
-    return f"preset {config.preset}. Differences from the full recipe: {text or 'none'}"
+    text = ", ".join(f"{key} {x} (full: {full})" for key, x, full in differences(config, "paper"))
+    return (
+        f"{config.model} on {config.data} ({config.level}), preset {config.preset}. "
+        f"Differences from the full recipe: {text or 'none'}"
+    )

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import socrel
-from socrel import Batch, Graph, Output, Settings, transform
+from socrel import Batch, Graph, Output, Settings, kaiming_linear
 
 
 class GATLayer(nn.Module):
-    """The original graph attention (Veličković et al., 2018): each person listens to everyone in
-    the photo, themselves included, and never to an edge."""
+    """The original graph attention (Veličković et al., 2018): each node attends to every node in
+    the photo, itself included, and there are no edge features."""
 
     def __init__(self, s: Settings) -> None:
         super().__init__()
@@ -26,30 +26,30 @@ class GATLayer(nn.Module):
         h = self.W(nodes).unflatten(1, (len(self.a), -1))  # (P, H, D / H)
         h = graph.dense_people(h)  # (B, N, H, D / H)
         a_i, a_j = self.a.chunk(2, dim=1)  # a · (h_i ‖ h_j) is the sum of two scores
-        listener = (h * a_i).sum(3)[:, None, :]  # (B, 1, i, H)
-        speaker = (h * a_j).sum(3)[:, :, None]  # (B, j, 1, H)
-        scores = F.leaky_relu(listener + speaker, 0.2)  # (B, j, i, H)
+        target_score = (h * a_i).sum(3)[:, None, :]  # (B, 1, i, H)
+        source_score = (h * a_j).sum(3)[:, :, None]  # (B, j, 1, H)
+        scores = F.leaky_relu(target_score + source_score, 0.2)  # (B, j, i, H)
         alpha = socrel.masked_softmax(scores, graph.is_person[:, :, None, None], dim=1)  # over j
-        heard = torch.einsum("bjih,bjhd->bihd", alpha.to(h.dtype), h)  # (B, i, H, D / H)
-        new_nodes = F.elu(heard[graph.person_at].flatten(1))  # (P, D)
+        messages = torch.einsum("bjih,bjhd->bihd", alpha.to(h.dtype), h)  # (B, i, H, D / H)
+        new_nodes = F.elu(messages[graph.person_at].flatten(1))  # (P, D)
         return new_nodes, edges, {"alpha": alpha[graph.edge_at]}
 
 
 class ResidualGATLayer(nn.Module):
-    """When everyone is joined to everyone, the original gives all of a photo's people nearly the
-    same vector. Here each keeps their own, and adds what they hear."""
+    """On a complete graph the original over-smooths: all of a photo's nodes get nearly the same
+    vector. Here a residual connection keeps them apart."""
 
     def __init__(self, s: Settings) -> None:
         super().__init__()
-        self.W = transform(s.dim, s.dim)
+        self.W = kaiming_linear(s.dim, s.dim)
         self.a = nn.Linear(2 * s.dim, s.heads)
 
     def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> tuple[Tensor, Tensor, dict]:
         h = self.W(nodes)  # (P, D)
         scores = self.a(torch.cat([h[graph.source], h[graph.target]], dim=1))  # (E, H)
         alpha = socrel.softmax_over_senders(scores, graph)
-        heard = socrel.sum_over_senders(socrel.weigh(alpha, h[graph.source]), graph)
-        return F.leaky_relu(h + heard), edges, {"alpha": alpha}
+        messages = socrel.sum_over_senders(socrel.scale_heads(alpha, h[graph.source]), graph)
+        return F.leaky_relu(h + messages), edges, {"alpha": alpha}
 
 
 class GATReasoner(nn.Module):
@@ -59,26 +59,26 @@ class GATReasoner(nn.Module):
         super().__init__()
         make_layer = GATLayer if s.gat == "original" else ResidualGATLayer
         self.layers = nn.ModuleList(make_layer(s) for _ in range(s.layers))
-        self.fuse = transform(2 * s.dim, s.dim)
+        self.fuse = kaiming_linear(2 * s.dim, s.dim)
         self.dropout = nn.Dropout(s.dropout)
         self.classifier = nn.Linear(s.dim, classes)
 
     def forward(self, nodes: Tensor, edges: Tensor, graph: Graph) -> Output:
         attention = {}
-        for number, layer in enumerate(self.layers):
+        for depth, layer in enumerate(self.layers):
             nodes, _, weights = layer(nodes, edges, graph)
-            attention[f"alpha{number}"] = weights["alpha"]
+            attention[f"alpha{depth}"] = weights["alpha"]
         ends = torch.cat([nodes[graph.source], nodes[graph.target]], dim=1)  # (E, 2D)
         pairs = graph.both_ways(F.leaky_relu(self.fuse(ends)))  # (Q, D)
         return Output(self.classifier(self.dropout(pairs)), nodes, attention)
 
 
 class PairwiseReasoner(nn.Module):
-    """No messages at all: each pair is judged by its two people and the box around them."""
+    """No message passing: each pair is classified from its two nodes and its union box."""
 
     def __init__(self, s: Settings, classes: int) -> None:
         super().__init__()
-        self.fuse = transform(3 * s.dim, s.dim)
+        self.fuse = kaiming_linear(3 * s.dim, s.dim)
         self.dropout = nn.Dropout(s.dropout)
         self.classifier = nn.Linear(s.dim, classes)
 
@@ -141,9 +141,7 @@ class TRGATOrRival(socrel.TRGAT):
         super().__init__(s, classes, zoo)
         self.has_edges = s.reasoning in ("trgat", "pairwise")
         if not self.has_edges:
-            del self.edge_encoder
-            if s.box_gaps:
-                del self.gap_encoder
+            del self.edge_encoder, self.gap_encoder
 
     def make_reasoner(self, s: Any, classes: int) -> nn.Module:
         if s.reasoning == "trgat":

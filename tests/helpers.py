@@ -7,14 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import data_prep
 import socrel
+import train
 from socrel_kit import models
 from socrel_kit.config import configure, preset_config, settings_read
-from socrel_kit.models import MODELS
-from socrel_kit.settings import checked
-from socrel_kit.sheets import COLUMNS
-from socrel_kit.toy import CLASSES, toy_scene
+from socrel_kit.data.csv_rows import COLUMNS
+from socrel_kit.data.toy import CLASSES, toy_scene, toy_world
+from socrel_kit.evaluation import evaluate
+from socrel_kit.models import MODELS, make_loader
+from socrel_kit.pretrained.cache import DiskCache
+from socrel_kit.pretrained.corpora import load_corpora
+from socrel_kit.settings import parse_settings
 
 ROOT = Path(__file__).parents[1]
 TINY_CLIP = {
@@ -32,7 +38,7 @@ SMALL = dict(
 def small(model="trgat", **settings):
     """These settings, and those of a tiny model that this one then reads."""
     config = preset_config(model, "toy", "laptop")
-    read = settings_read(config.changed(**checked(settings, MODELS[model].kinds)))
+    read = settings_read(config.replace(**parse_settings(settings, MODELS[model].types)))
     sizes = {"test_size": 96} if "train_sizes" in read else {}
     return {key: value for key, value in SMALL.items() if key in read} | sizes | settings
 
@@ -47,6 +53,43 @@ def tiny_model(model="trgat", cache=None, **settings):
     if model == "socrel":  # it starts at zero, which would pass any test of invariance
         torch.nn.init.normal_(built.probe.weight)
     return built
+
+
+def short_corpora(full=False):
+    return {name: words[:12] for name, words in load_corpora(full).items()}
+
+
+def tiny_data(photos):
+    """So many training photos of the toy world, and two each for validation and test."""
+    data = toy_world(photos)
+    data.splits |= {split: data.splits[split][:2] for split in ("val", "test")}
+    return data
+
+
+def build(config):
+    return models.build(config, CLASSES, models.make_loader(config).device, DiskCache(0))
+
+
+def train_tiny(config, data, on_step=None, on_epoch_end=None, model=None):
+    """Train with the real loop. on_step(model, optimizer) is called before each of its steps, and
+    on_epoch_end(model, checkpoint) after each epoch. Returns the model and the checkpoint."""
+    model, checkpoint = model or build(config), {"history": [], "best": {}}
+
+    def before_step(optimizer, *_):
+        if on_step:
+            on_step(model, optimizer)
+
+    def after_epoch(checkpoint):
+        if on_epoch_end:
+            on_epoch_end(model, checkpoint)
+
+    with register_optimizer_step_pre_hook(before_step):
+        train.train_model(model, config, data, make_loader(config), checkpoint, after_epoch)
+    return model, checkpoint
+
+
+def evaluate_run(run, settings):
+    return evaluate.evaluate_run(run, settings, data_prep.load)
 
 
 def flags(model="trgat", **settings):

@@ -4,7 +4,7 @@ practice, which shows that the practice is the library's mathematics, and must e
 import torch
 
 import socrel
-from socrel_kit import metrics
+from socrel_kit.evaluation import metrics
 
 
 def with_weights(layer, W, b):
@@ -17,12 +17,15 @@ def packed(dense):
 
 
 def class_scores(predicted, labels, classes):
-    found = metrics.recall(predicted[labels >= 0].numpy(), labels[labels >= 0].numpy(), classes)
-    return [-1 if x is None else x for x in found]
+    known = labels >= 0
+    graphs = [{(0, 1): label} for label in labels[known].tolist()]  # a photo for each pair
+    one_hot = torch.eye(classes)[predicted[known]].numpy()
+    found = metrics.weighted_metrics(one_hot, graphs, torch.ones(1, len(graphs)).numpy())
+    return [found[c][0].item() if c in found else -1 for c in range(classes)]
 
 
 def ranking_score(scores, is_member):
-    from sklearn.metrics import average_precision_score  # what mean_average_precision calls
+    from sklearn.metrics import average_precision_score  # as mean_average_precision defines it
 
     return average_precision_score(is_member, scores)
 
@@ -94,22 +97,23 @@ def decode(pairs, patches, allowed):
     return pairs + socrel.masked_softmax(scores, allowed, dim=1) @ patches
 
 
-def fuse(pairs, summary, W_u, W_clip, b):
+def fuse(pairs, image_embedding, W_u, W_clip, b):
     layer = socrel.GlobalFusion(1)
     with_weights(layer.W_u, W_u, b)
     with_weights(layer.W_clip, W_clip, None)
-    return layer(pairs, summary)
+    return layer(pairs, image_embedding)
 
 
-def pick_words(summary, embeddings, keep):
-    return socrel.top_words(summary, embeddings, range(len(embeddings)), keep)
+def pick_words(image_embedding, embeddings, keep):
+    return socrel.top_words(image_embedding, embeddings, range(len(embeddings)), keep)
 
 
 def trim(costs, room):
     words = {name: ["#" * n for n in some] for name, some in zip(socrel.TEMPLATES, costs)}
     try:
         return [
-            len(x) for x in socrel.fit_words(words, lambda text: text.count("#") <= room).values()
+            len(x)
+            for x in socrel.truncate_words(words, lambda text: text.count("#") <= room).values()
         ]
     except socrel.PromptTooLong:
         return [1] * len(costs)

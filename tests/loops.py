@@ -57,8 +57,8 @@ def trgat_layer(layer, nodes, edges):
     for i in people:
         senders = [j for j in people if j != i]
         alpha |= softmax({(j, i): sigma(f.f_A(cat(edges[j, i], nodes[i]))) for j in senders})  # 4
-        heard = sum((by_head(alpha[j, i], edges[j, i]) for j in senders), zero)
-        new_nodes.append(sigma(f.f_N(cat(heard, nodes[i]))))  # Eq. 5
+        messages = sum((by_head(alpha[j, i], edges[j, i]) for j in senders), zero)
+        new_nodes.append(sigma(f.f_N(cat(messages, nodes[i]))))  # Eq. 5
     for j, i in edges:
         ends = by_head(alpha[i, j], nodes[j]) + by_head(alpha[j, i], nodes[i])
         fused[j, i] = sigma(f.f_E(cat(ends, edges[j, i])))  # Eq. 6
@@ -103,8 +103,8 @@ def gat_layer(layer, nodes):
         for W, a in zip(layer.W.weight.chunk(len(layer.a)), layer.a):
             scores = [a @ cat(W @ own, W @ other) for other in nodes]
             alpha = softmax({j: x if x > 0 else 0.2 * x for j, x in enumerate(scores)})
-            heard = sum(alpha[j] * (W @ other) for j, other in enumerate(nodes))
-            heads.append(torch.where(heard > 0, heard, heard.exp() - 1))
+            messages = sum(alpha[j] * (W @ other) for j, other in enumerate(nodes))
+            heads.append(torch.where(messages > 0, messages, messages.exp() - 1))
         new.append(cat(*heads))
     return new
 
@@ -126,11 +126,11 @@ def gr2n(layer, nodes):
 
     new = []
     for i in people:
-        heard = torch.zeros_like(nodes[i])
+        messages = torch.zeros_like(nodes[i])
         for c in range(len(a)):
             for j in (j for j in people if j != i):
-                heard = heard + logit(nodes, c, i, j).sigmoid() * (W[c] @ nodes[j])
-        new.append(layer.gru(heard, nodes[i]))
+                messages = messages + logit(nodes, c, i, j).sigmoid() * (W[c] @ nodes[j])
+        new.append(layer.gru(messages, nodes[i]))
     edges = [(j, i) for j in people for i in people if i != j]
     return {(j, i): torch.stack([logit(new, c, i, j) for c in range(len(a))]) for j, i in edges}
 
@@ -191,7 +191,7 @@ def roi_mean(patches, box):
     return total / len(points)
 
 
-def cir(module, patches, summary, boxes):
+def cir(module, patches, image_embedding, boxes):
     people = msa(module.interpersonal[0], [roi_mean(patches, box) for box in boxes])  # Eq. 7, 8
     decoder, pairs, looked = module.contextual[0], {}, {}
     W, b = decoder.attention.in_proj_weight.chunk(3), decoder.attention.in_proj_bias.chunk(3)
@@ -203,7 +203,7 @@ def cir(module, patches, summary, boxes):
         u = u + decoder.attention.out_proj(seen)
         u = u + mlp(decoder.mlp, u)  # Eq. 10
         g = module.fusion
-        z = (g.W_u.weight @ u + g.W_clip.weight @ summary + g.W_u.bias).sigmoid()  # Eq. 11
-        pairs[i, j] = z * u + (1 - z) * summary  # Eq. 12
+        z = (g.W_u.weight @ u + g.W_clip.weight @ image_embedding + g.W_u.bias).sigmoid()  # Eq. 11
+        pairs[i, j] = z * u + (1 - z) * image_embedding  # Eq. 12
         looked[i, j] = torch.stack([weight.mean() for weight in weights.values()])
     return pairs, looked

@@ -15,9 +15,9 @@ import socrel
 from data_prep import PIPA_DOMAINS
 from socrel_kit import models
 from socrel_kit.config import configure
-from socrel_kit.errors import UserError
-from socrel_kit.toy import CLASSES
-from socrel_kit.words import word_lists
+from socrel_kit.data.toy import CLASSES
+from socrel_kit.pretrained.corpora import load_corpora
+from socrel_kit.util.errors import UserError
 
 PIPA = [name for names in PIPA_DOMAINS.values() for name in names]
 
@@ -51,13 +51,17 @@ def hidden_states(transformer, run):
 
 
 def literal_image(model, image):
-    clip, msat, pixels = model.encoders.model, model.msat, model.encoders.pixels(image)
-    states, summary = hidden_states(clip.visual.transformer, lambda: clip.encode_image(pixels))
+    clip, msat, pixels = model.encoders.model, model.msat, model.encoders.preprocess(image)
+    states, image_embedding = hidden_states(
+        clip.visual.transformer, lambda: clip.encode_image(pixels)
+    )
     squares = [pixels[0, :, y : y + 8, x : x + 8] for y in range(0, 32, 8) for x in range(0, 32, 8)]
     state = [msat.patch(x).flatten() + position for x, position in zip(squares, msat.position)]
     patches = {layer: tokens[1:] for layer, tokens in states.items()}
     fused = {0: 0, 1: 3, 2: 6, 3: 9, 4: 12}
-    return loops.side_branch(msat.image, msat.side, state, patches, fused, 0.1, False), summary
+    return loops.side_branch(
+        msat.image, msat.side, state, patches, fused, 0.1, False
+    ), image_embedding
 
 
 def literal_prompt(model, text):
@@ -71,39 +75,43 @@ def literal_prompt(model, text):
 
 def test_eq1_2_5_image_branch():
     model, batch = double_model(), double_batch(2, 3)
-    pixels, layers, _ = model.look(model.encoders, batch.images)
+    pixels, layers, _ = model.encode_images(batch.images)
     literal = torch.stack([torch.stack(literal_image(model, x)[0]) for x in batch.images])
-    assert_same(model.msat.see(pixels, layers), literal, learning(model.msat))
+    assert_same(model.msat.adapt_image(pixels, layers), literal, learning(model.msat))
 
 
 @pytest.mark.parametrize("class_last", [False, True])
 def test_eq3_4_6_text_branch(class_last):
     model = double_model(class_last=class_last, word_lists=["emotion"])
-    model.prompts.sentences = ["It is love.", "It is just work, nothing more."]
-    ours, words = model.read_prompts(torch.randn(2, 16).double())
-    literal = [literal_prompt(model, " ".join(p)) for w in words for p in model.prompts.write(w)]
+    model.prompts.class_sentences = ["It is love.", "It is just work, nothing more."]
+    ours, words = model.encode_prompts(torch.randn(2, 16).double())
+    literal = [literal_prompt(model, " ".join(p)) for w in words for p in model.prompts.build(w)]
     assert_same(ours.flatten(0, 1), torch.stack(literal), learning(model.msat))
 
 
 def test_eq7_to_12_reasoning():
     cir, batch = double_model().cir, double_batch(3, 1, 2)
-    patches, summary = (torch.randn(*s).double().requires_grad_() for s in ((3, 16, 16), (3, 16)))
-    ours, attention = cir(patches, summary, batch, explain=True)
-    pairs, looks = zip(*(loops.cir(cir, *photo) for photo in zip(patches, summary, batch.boxes)))
-    inputs = [patches, summary, *cir.parameters()]
+    patches, image_embedding = (
+        torch.randn(*s).double().requires_grad_() for s in ((3, 16, 16), (3, 16))
+    )
+    ours, attention = cir(patches, image_embedding, batch, explain=True)
+    pairs, looks = zip(
+        *(loops.cir(cir, *photo) for photo in zip(patches, image_embedding, batch.boxes))
+    )
+    inputs = [patches, image_embedding, *cir.parameters()]
     assert_same(ours, torch.stack([u for photo in pairs for u in photo.values()]), inputs)
     looked = [(w[a, b] + w[b, a]) / 2 for w in looks for a, b in w if a < b]
     assert_same(attention["context"], torch.stack(looked), inputs)
-    assert cir(patches, summary, batch)[1] == {}
+    assert cir(patches, image_embedding, batch)[1] == {}
 
 
 @pytest.mark.parametrize("clip_scale", [True, False])
 def test_eq13_14_the_whole_model(clip_scale):
     model, batch = double_model(clip_scale=clip_scale, word_lists=[]), double_batch(3)
-    model.prompts.sentences = ["Friends.", "A couple.", "None at all."]
+    model.prompts.class_sentences = ["Friends.", "A couple.", "None at all."]
     out, labels = model(batch), torch.tensor([2, -1, 0])
     pairs, _ = loops.cir(model.cir, *literal_image(model, batch.images[0]), batch.boxes[0])
-    prompts = [literal_prompt(model, text) for text in model.prompts.sentences]
+    prompts = [literal_prompt(model, text) for text in model.prompts.class_sentences]
     z = {key: torch.stack([loops.cosine(t, u) for t in prompts]) for key, u in pairs.items()}
     scale = model.encoders.model.logit_scale.exp() if clip_scale else 1
     logits = [scale * (z[a, b] + z[b, a]) / 2 for a, b in combinations(range(3), 2)]
@@ -127,8 +135,8 @@ def test_a_step_leaves_clip_alone_and_reaches_every_other_parameter():
 @pytest.mark.parametrize(("side", "shared"), [("shared", True), ("separate", False)])
 def test_which_side_parameters_each_branch_uses(side, shared):
     model, used = tiny_model("consor", side=side), []
-    pixels, layers, summaries = model.look(model.encoders, random_batch(2).images)
-    for y in model.msat.see(pixels, layers), model.read_prompts(summaries)[0]:
+    pixels, layers, image_embeddings = model.encode_images(random_batch(2).images)
+    for y in model.msat.adapt_image(pixels, layers), model.encode_prompts(image_embeddings)[0]:
         model.zero_grad()
         y.square().sum().backward()
         used.append({n for n, p in model.named_parameters() if p.grad is not None and "side." in n})
@@ -149,46 +157,48 @@ def portrait():
 def test_real_features_equal_open_clips(clip, portrait):
     theirs, _, preprocess = open_clip.create_model_and_transforms("ViT-B-16-quickgelu", "openai")
     theirs, square = theirs.eval().requires_grad_(False), portrait.crop((0, 0, 500, 500))
-    pixels = clip.pixels(pil_to_tensor(square))
+    pixels = clip.preprocess(pil_to_tensor(square))
     assert (pixels - preprocess(square)).abs().mean() < 0.01
-    states, summary = hidden_states(theirs.visual.transformer, lambda: theirs.encode_image(pixels))
-    layers, ours = clip.see(pixels)
-    torch.testing.assert_close(ours[0], summary, rtol=0, atol=1e-4)
+    states, image_embedding = hidden_states(
+        theirs.visual.transformer, lambda: theirs.encode_image(pixels)
+    )
+    layers, ours = clip.encode_image(pixels)
+    torch.testing.assert_close(ours[0], image_embedding, rtol=0, atol=1e-4)
     torch.testing.assert_close(
         layers[0], torch.stack(list(states.values()))[:, 1:], rtol=0, atol=1e-3
     )
     texts = ["There are bow ties in the photo.", "There are in the photo.", "Élan, vital!"]
     expected = theirs.encode_text(open_clip.tokenize(texts))
-    torch.testing.assert_close(clip.embed(texts), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(clip.embed_sentences(texts), expected, rtol=0, atol=1e-4)
     tokens, paths = clip.tokenize([[text] for text in texts])
     ids = open_clip.tokenize(texts[1])
     states, _ = hidden_states(theirs.transformer, lambda: theirs.encode_text(ids))
     expected = torch.stack(list(states.values()))[:, :8]
     torch.testing.assert_close(
-        clip.read(tokens, paths)[0][:, paths[1, :8]], expected, rtol=1e-4, atol=1e-3
+        clip.encode_text(tokens, paths)[0][:, paths[1, :8]], expected, rtol=1e-4, atol=1e-3
     )
 
 
 def test_real_clip_picks_fitting_words(clip, portrait):
-    lists = word_lists() | {"scene": word_lists()["scene"][:20], "attribute": ["a"] * 5}
+    lists = load_corpora() | {"scene": load_corpora()["scene"][:20], "attribute": ["a"] * 5}
     lists["object"] = [*lists["object"][:20], "military uniform"]
     prompts = socrel.SocialPrompts(socrel.Settings(), clip, CLASSES, lists)
-    words = prompts.choose(clip.see(clip.pixels(pil_to_tensor(portrait)))[1][0])
+    words = prompts.select_words(clip.encode_image(clip.preprocess(pil_to_tensor(portrait)))[1][0])
     assert [len(some) for some in words.values()] == [5, 5, 5, 1]
     assert words["object"][0] == "military uniform"
 
 
 @pytest.mark.parametrize("class_last", [False, True])
 def test_every_prompt_fits_and_keeps_its_class_and_four_sentences(class_last):
-    clip, lists = tiny_model("consor").encoders, word_lists()
+    clip, lists = tiny_model("consor").encoders, load_corpora()
     prompts = socrel.SocialPrompts(socrel.Settings(class_last=class_last), clip, PIPA, lists)
     longest = {k: sorted(v, key=lambda w: -len(clip.tokenizer.encode(w))) for k, v in lists.items()}
     for start in (0, 3, 10, 19):
         words = {k: v[start : start + socrel.TEMPLATES[k][0]] for k, v in longest.items()}
-        kept = socrel.fit_words(words, prompts.fits)
+        kept = socrel.truncate_words(words, prompts.fits)
         assert kept != words and all(some == words[k][: len(some)] for k, some in kept.items())
-        tokens, paths = clip.tokenize(prompts.write(kept))
-        for name, sentences, path in zip(PIPA, prompts.write(kept), paths):
+        tokens, paths = clip.tokenize(prompts.build(kept))
+        for name, sentences, path in zip(PIPA, prompts.build(kept), paths):
             text = " ".join(sentences)
             assert f"pair is {name}." in sentences[class_last]
             assert all(s in text for s in ("taken in", "attribute of", "There are", "emotion in"))
@@ -202,7 +212,7 @@ def test_word_lists_match_their_sources(real):
     def letters(name):  # the order of the words and their punctuation may differ
         return sorted(c for c in name if c.isalpha())
 
-    lists, folder = word_lists(full=True), real / "vocab"
+    lists, folder = load_corpora(full=True), real / "vocab"
     assert [len(words) for words in lists.values()] == [365, 102, 1000, 24]
     assert lists["attribute"] == (folder / "labels_sunattribute.txt").read_text().splitlines()
     assert lists["emotion"] == (folder / "plutchik_24.txt").read_text().split()
@@ -212,9 +222,9 @@ def test_word_lists_match_their_sources(real):
 
 
 @pytest.mark.parametrize("preset", ["paper", "laptop"])
-def test_new_runs_have_no_word_that_could_insult(preset, whole_word_lists):
+def test_new_runs_have_no_word_that_could_insult(preset, whole_corpora):
     def words(**settings):
-        corpora = tiny_model("consor", preset=preset, **settings).prompts.words
+        corpora = tiny_model("consor", preset=preset, **settings).prompts.corpora
         return {word for some in corpora.values() for word in some}
 
     unwanted = {*open_clip.IMAGENET_CLASSNAMES[:398], "slum", "dirty", "disgust", "prison", "bra"}

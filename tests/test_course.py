@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from socrel_kit import examples
+from socrel_kit.data.downloads import EXAMPLES
 
 COURSE = ROOT / "notebooks"
 NOTEBOOKS = sorted(COURSE.glob("*.ipynb"))
@@ -107,7 +107,7 @@ def holds_a_photo(picture):
 def test_no_saved_output_holds_a_photo(path):
     text = path.read_text("utf-8")
     assert "data:image" not in text and "attachments" not in text
-    addresses = {examples.address(name) for name in examples.EXAMPLES}
+    addresses = {EXAMPLES[name]["url"] for name in EXAMPLES}
     for cell in cells_of(path, "markdown"):
         assert set(re.findall(r'<img src="(.*?)"', cell.source)) <= addresses
     for number, cell in enumerate(cells_of(path)):
@@ -118,10 +118,10 @@ def test_no_saved_output_holds_a_photo(path):
                 assert not holds_a_photo(picture), f"code cell {number}: {grain(picture)}"
 
 
-@pytest.mark.parametrize("name", ["matplotlib's", *examples.EXAMPLES])
+@pytest.mark.parametrize("name", ["matplotlib's", *EXAMPLES])
 def test_a_photo_would_be_noticed_even_small_and_dimmed(name, request):
     file = get_sample_data("grace_hopper.jpg")
-    if name in examples.EXAMPLES:
+    if name in EXAMPLES:
         file = request.getfixturevalue("real") / "examples" / name
     figure = Figure((1.9, 1.9), dpi=88)
     ax = figure.add_axes((0, 0, 1, 1))

@@ -1,10 +1,13 @@
 """Installed outside the checkout, the three commands work."""
 
+import ast
 import json
 import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 from helpers import ROOT, flags, toy_table
@@ -36,11 +39,9 @@ def test_installed_commands(source, tmp_path):
     shutil.rmtree(project, ignore_errors=True)
 
     here = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)})
-    where = "from socrel_kit import words; print(words.__file__, words.SCENES.count(','))"
-    assert run(sys.executable, "-c", where, **here).split() == [
-        str(target / "socrel_kit" / "words.py"),
-        "364",
-    ]
+    where = "from socrel_kit.pretrained import corpora; print(corpora.__file__)"
+    assert run(sys.executable, "-c", where, **here).startswith(str(target))
+    assert len(list(target.glob("socrel_kit/*/*.toml"))) == 3
     table, bin = toy_table(tmp_path / "data"), target / "bin"
     report = json.loads(run(bin / "socrel-data", "check", "--data", table, "--json", **here))
     assert report["train"]["photos"] == 6
@@ -65,3 +66,18 @@ def test_help_needs_no_torch(name):
         [sys.executable, "-X", "importtime", ROOT / name, "--help"], capture_output=True, text=True
     )
     assert "usage:" in done.stdout and "torch" not in done.stderr
+
+
+def test_the_kits_packages_import_each_other_in_no_cycle():
+    imports = defaultdict(set)
+    for path in (ROOT / "socrel_kit").rglob("*.py"):
+        package = path.relative_to(ROOT / "socrel_kit").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{x.name}" for x in node.names]
+            else:
+                names = [x.name for x in node.names] if isinstance(node, ast.Import) else []
+            assert not {x.split(".")[0] for x in names} & {"train", "predict", "data_prep"}
+            imports[package] |= {x.split(".")[1] for x in names if x.startswith("socrel_kit.")}
+        imports[package].discard(package)
+    assert next(TopologicalSorter(imports).static_order()) in ("util", "__init__")  # or it raises

@@ -1,18 +1,26 @@
 """What must hold for every model."""
 
+import textwrap
 from itertools import combinations
 
 import pytest
 import torch
-from helpers import random_batch, tiny_config, tiny_model
+from helpers import (
+    build,
+    random_batch,
+    short_corpora,
+    tiny_config,
+    tiny_data,
+    tiny_model,
+    train_tiny,
+)
 
 import socrel
-import train
-from socrel_kit import devices
-from socrel_kit.batches import make_batch
 from socrel_kit.config import configure
-from socrel_kit.models import MODELS
-from socrel_kit.toy import toy_scene, toy_world
+from socrel_kit.data.toy import CLASSES, toy_scene, toy_world
+from socrel_kit.evaluation.evaluate import predict_logits
+from socrel_kit.models import MODELS, make_collator, make_loader
+from socrel_kit.util import devices
 
 every_model = pytest.mark.parametrize("name", list(MODELS))
 
@@ -44,9 +52,9 @@ def test_a_photo_does_not_depend_on_its_batch(name):
 @pytest.mark.parametrize("name", ["trgat", "consor"])
 def test_a_prediction_does_not_depend_on_which_pairs_have_labels(name):
     model, config, scene = tiny_model(name), tiny_config(name), toy_scene("train-0001")
-    all_pairs = train.logits_of(model, [scene], config)
+    all_pairs = predict_logits(model, [scene], make_loader(config))
     scene.labels = {scene.pairs[4]: 0, scene.pairs[1]: 1}
-    close(train.logits_of(model, [scene], config), all_pairs[[1, 4]])
+    close(predict_logits(model, [scene], make_loader(config)), all_pairs[[1, 4]])
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "clip-zeroshot"])
@@ -72,15 +80,17 @@ def test_a_batch_with_no_labelled_pair_teaches_nothing(name):
     assert loss.isfinite() and not out.logits.grad.any()
 
 
-def test_a_gentle_start_passes_features_on_and_still_learns_everywhere():
+def test_initialisation_near_the_identity_passes_features_on_and_still_learns_everywhere():
     layer = tiny_model(gentle_start=True).reasoner.layers[1]
     nodes, edges = torch.rand(3, 16), torch.rand(6, 16)
     for before, after in zip((nodes, edges), layer(nodes, edges, socrel.Graph([3]))):
         assert (after - before).norm() < 0.4 * before.norm()
     for name in "trgat", "consor":
-        trainer = train.Trainer(tiny_config(name, gentle_start=True), toy_world(12))
-        trainer.train_epoch(0)
-        assert [n for n, p in trainer.learning.items() if p.ndim > 1 and not p.grad.any()] == []
+        model, _ = train_tiny(
+            tiny_config(name, gentle_start=True).replace(refit_epochs=0), tiny_data(12)
+        )
+        matrices = {n: p for n, p in model.named_parameters() if p.requires_grad and p.ndim > 1}
+        assert [n for n, p in matrices.items() if not p.grad.any()] == []
 
 
 def test_the_photos_level_reaches_every_cell_and_a_cells_size_does_not_count():
@@ -92,14 +102,6 @@ def test_the_photos_level_reaches_every_cell_and_a_cells_size_does_not_count():
     assert not torch.allclose(backbone.pyramid([level])[:, 4, 4], before[:, 4, 4], atol=0.01)
 
 
-def test_balance_weighs_classes_by_a_power_of_their_rarity():
-    data = toy_world(20)
-    labels = torch.tensor([c for scene in data.splits["train"] for c in scene.labels.values()])
-    weights = train.Trainer(tiny_config(balance=0.5), data).class_weights
-    close(weights / weights[0], (labels.bincount()[0] / labels.bincount()).sqrt())
-    close(weights[labels].mean(), torch.ones(()))
-
-
 def test_the_paper_preset_takes_a_step_and_evaluates():
     config = configure("trgat", preset="paper", pretrained=False, device="cpu")
     assert (config.backbone[:9], config.dim, config.train_sizes) == (
@@ -107,12 +109,11 @@ def test_the_paper_preset_takes_a_step_and_evaluates():
         2048,
         (600, 720, 960),
     )
-    data = toy_world(2)
-    data.splits["val"] = data.splits["val"][:2]
-    trainer = train.Trainer(config, data)
-    stem = trainer.model.backbone.cnn.net.conv1.weight
+    config = config.replace(epochs=1, refit_epochs=0, train_sizes=(160,), test_size=160)
+    model = build(config)
+    stem = model.backbone.cnn.net.conv1.weight
     before = stem.detach().clone()
-    row = trainer.run_epoch()
+    [row] = train_tiny(config, tiny_data(2), model=model)[1]["history"]
     assert row["loss"] > 0 and 0 <= row["val_mAP"] <= 100 and not torch.equal(stem, before)
 
 
@@ -126,14 +127,15 @@ def test_mixed_precision_is_close_to_float32(name, device, monkeypatch):
     for amp in (False, True):
         no_words = {"word_lists": []} if name == "consor" else {}  # rounding might pick others
         config = tiny_config(name, amp=amp, device=device, **no_words)
-        batch, labels = make_batch(toy_world(4).splits["train"], config, seed="0")
-        trainer = train.Trainer(config, toy_world(4))
+        batch, labels = make_collator(config)(toy_world(4).splits["train"], seed="0")
+        model = build(config).train()
         if name == "socrel":  # at its start of zero, any features would give the same loss
             torch.manual_seed(0)
-            trainer.model.probe.weight.data.copy_(torch.randn(trainer.model.probe.weight.shape))
-        with devices.autocast(trainer.device, trainer.precision):
-            logits = trainer.model(batch.to(device)).logits.float()
-        found.append((logits, trainer.backward(batch.to(device), labels.to(device))))
+            model.probe.weight.data.copy_(torch.randn(model.probe.weight.shape))
+        with devices.autocast(torch.device(device), devices.amp_dtype(amp, torch.device(device))):
+            out = model(batch.to(device))
+        out.logits, out.people = out.logits.float(), None
+        found.append((out.logits, model.loss(out, labels.to(device)).item()))
     (exact, exact_loss), (rounded, rounded_loss) = found
     assert 0 < (rounded - exact).std(0).mean() < 0.15 * exact.std(0).mean()
     assert rounded_loss == pytest.approx(exact_loss, rel=0.05)
@@ -145,3 +147,15 @@ def test_the_graph_layers_never_ask_the_device_for_a_value():
     reasoner = socrel.Reasoner(socrel.Settings(dim=16), 4).to("meta")
     out = reasoner(torch.empty(8, 16, device="meta"), torch.empty(26, 16, device="meta"), graph)
     assert out.logits.shape == (13, 4)
+
+
+def test_the_ten_lines_that_open_socrel_py_run(capsys):
+    exec(textwrap.dedent(socrel.__doc__.split("\n\n")[1]), {})
+    assert capsys.readouterr().out == 2 * "torch.Size([1, 3])\n"
+
+
+def test_consor_builds_without_the_kit_and_its_clip_is_frozen():
+    settings = socrel.Settings(clip="tiny", pretrained=False, heads=2, side_dim=12, side_heads=2)
+    model = socrel.ConSoR(settings, CLASSES, corpora=short_corpora())
+    assert not any(p.requires_grad for p in model.encoders.parameters())
+    assert model(random_batch(3)).logits.shape == (3, 5)

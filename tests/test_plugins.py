@@ -14,6 +14,7 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    evaluate_run,
     flags,
     read_csv,
     refused,
@@ -27,14 +28,15 @@ from helpers import (
 import predict
 import socrel
 import train
-from socrel_kit import compare, models, runs
-from socrel_kit.batches import make_batch
+from socrel_kit import models
 from socrel_kit.config import configure, settings_read
-from socrel_kit.errors import UserError
-from socrel_kit.models import MODELS, register
+from socrel_kit.data.toy import CLASSES, toy_world
+from socrel_kit.evaluation import compare
+from socrel_kit.models import MODELS, make_collator, register
 from socrel_kit.rivals import TRGATOrRival
+from socrel_kit.runs.folder import load_model, read_run
 from socrel_kit.settings import Config
-from socrel_kit.toy import CLASSES, toy_world
+from socrel_kit.util.errors import UserError
 
 PAGE = (ROOT / "docs" / "own-model.md").read_text(encoding="utf-8")
 CODE = "\n\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S))
@@ -63,7 +65,7 @@ def test_the_pages_commands_end_in_a_row_for_each(table, capsys):
     assert differences.count("`mine") == 2 and Path("differences.png").exists()
     assert sorted(names) == [("mine", ""), ("mine", "mix=0.2"), ("trgat", "")]
     assert len({path.read_text() for path in Path("runs").rglob("predictions.csv")}) == 7
-    assert runs.read_run(Path("runs/less")).config.lr == 3e-3  # and not the laptop preset's
+    assert read_run(Path("runs/less")).config.lr == 3e-3  # and not the laptop preset's
 
 
 @pytest.mark.parametrize("name", ["mine", "sum", "distance"])
@@ -73,8 +75,8 @@ def test_a_cells_class_trains_resumes_evaluates_and_predicts(name, table, monkey
     whole = train.fit(config, "whole")
     replace = Path.replace
 
-    def stop_after_an_epoch(draft, path):
-        replace(draft, path)
+    def stop_after_an_epoch(temporary, path):
+        replace(temporary, path)
         if path.name == "last.pt":
             raise KeyboardInterrupt
 
@@ -82,14 +84,18 @@ def test_a_cells_class_trains_resumes_evaluates_and_predicts(name, table, monkey
         patch.setattr(Path, "replace", stop_after_an_epoch)
         train.fit(config, "cut")
     in_a_cell()  # a cell may be run again
-    assert np.array_equal(train.train({}, "cut", resume=True).probabilities, whole.probabilities)
-    again = train.evaluate_run("cut", {"device": "cpu"})
+    assert np.array_equal(
+        train.fit(whole.config, "cut", resume=True).probabilities, whole.probabilities
+    )
+    again = evaluate_run("cut", {"device": "cpu"})
     assert np.array_equal(again.probabilities, whole.probabilities)
     scene = whole.data.splits["test"][0]
     found = predict.Predictor("cut", "cpu")(scene.source, scene.boxes).probabilities
     np.testing.assert_allclose(found, whole.probabilities[: len(found)], atol=1e-4)
     del MODELS[name]
-    assert [row.name.split()[0] for row in compare.compare(".")] == [name]
+    assert [row.name.split()[0] for row in compare.read_tables(compare.finished_runs("."))[0]] == [
+        name
+    ]
     with pytest.raises(UserError, match="from a notebook. Run its cell"):
         predict.Predictor("cut")
 
@@ -134,7 +140,7 @@ def test_a_run_of_a_patched_class_never_loads_as_the_plain_one(table, monkeypatc
     ],
 )
 def test_a_class_that_would_ignore_its_architecture_is_refused(base, settings):
-    with pytest.raises(UserError, match="would ignore that. Subclass socrel_kit"):
+    with pytest.raises(UserError, match="would ignore. Subclass socrel_kit"):
         register("mine", **settings)(type("Mine", (base,), {}))
 
 
@@ -182,8 +188,8 @@ def test_a_stored_run_may_hold_any_setting(tmp_path):
     stored = json.loads((run / "config.json").read_text())
     stored["settings"] |= {"triangles": False, "layers": 9}
     (run / "config.json").write_text(json.dumps(stored))
-    assert runs.load_model(run, "cpu")[1].layers == 9
-    assert "layers" not in runs.read_run(run).name and read_csv(run / "predictions.csv")
+    assert load_model(run, "cpu")[1].layers == 9
+    assert "layers" not in read_run(run).name and read_csv(run / "predictions.csv")
 
 
 @pytest.mark.parametrize("name", list(MODELS))
@@ -197,7 +203,7 @@ def test_a_model_declares_just_the_settings_that_it_reads(name):
 
     config = configure(name, **small(name))
     model = models.build(Watched(**vars(config)), CLASSES, torch.device("cpu"))
-    batch, labels = make_batch(toy_world(2).splits["train"], config, "0")
+    batch, labels = make_collator(config)(toy_world(2).splits["train"], "0")
     model.loss(model(batch), labels)
     by_others = {"memory"}  # the loop reads it, to find the objects
     only_checked = {"heads", "finetune", "layers", "triangles", "box_gaps"}

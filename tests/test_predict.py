@@ -13,7 +13,7 @@ from PIL import Image
 import predict
 import train
 from predict import Predictor
-from socrel_kit.tables import read_table
+from socrel_kit.data.tables import read_table
 
 CPU = ["--device", "cpu"]  # as the runs were trained
 BOXES = ["--box", "10,10,100,150", "--box", "-5,20,200,170"]
@@ -70,7 +70,7 @@ def test_probabilities_equal_those_of_the_run(model, table, runs, tmp_path, monk
 
 def test_consor_shows_its_words_and_where_it_looked(table, runs, capsys):
     text = ask(capsys, runs / "consor", table.with_name("fête 0.png"), *BOXES).out
-    assert "scene words:" in text and "emotion words:" in text and "looked most at" in text
+    assert "scene words:" in text and "emotion words:" in text and "attended most to" in text
 
 
 def test_fewer_than_two_people_is_an_answer(table, runs, capsys):

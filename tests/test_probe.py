@@ -6,14 +6,14 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, random_batch, tiny_config, tiny_model
+from helpers import assert_same, random_batch, tiny_config, tiny_model, train_tiny
 from sklearn.linear_model import LogisticRegression
 
 import socrel
-import train
-from socrel_kit import logistic, probe
-from socrel_kit.batches import make_batch
-from socrel_kit.toy import toy_world
+from socrel_kit import probe
+from socrel_kit.data.toy import toy_world
+from socrel_kit.models import make_collator
+from socrel_kit.util import logistic
 
 
 def geometry(a, b, people):
@@ -51,7 +51,7 @@ def test_a_pairs_features(mirror):
     image, boxes = batch.images[0], batch.boxes[0]
 
     def pooled(image, box, share):
-        layers, _ = model.clip.see(model.clip.pixels(image))
+        layers, _ = model.clip.encode_image(model.clip.preprocess(image))
         x1, y1, x2, y2 = box
         region = torch.tensor([[x1, y1, x2, y1 + share * (y2 - y1)]])
         weights = probe.area_weights(region, 4)[0]
@@ -87,10 +87,9 @@ def test_training_reaches_the_minimum_that_scikit_learn_finds():
     parts = "people,heads,difference,photo,geometry"  # scikit-learn takes no fixed prior
     config, data = tiny_config("socrel", ridge=0.3, parts=parts, epochs=10), toy_world(14)
     data.splits["val"] = data.splits["val"][:2]
-    trainer = train.Trainer(config, data)
-    row, model = trainer.run_epoch(), trainer.model
-    assert trainer.finished
-    batch, labels = make_batch(data.splits["train"], config)
+    model, checkpoint = train_tiny(config, data)
+    [row] = checkpoint["history"]
+    batch, labels = make_collator(config)(data.splits["train"])
     x, out = ((model.features(batch) - model.mean) * model.scale).double(), model(batch)
     theirs = LogisticRegression(C=14 / 0.3, tol=1e-9, max_iter=5000)
     theirs.fit(x, labels, out.weights / out.weights.sum())
@@ -103,7 +102,7 @@ def test_training_reaches_the_minimum_that_scikit_learn_finds():
 def test_cross_validation_shrinks_noise_and_trusts_a_signal(signal, best):
     x, noise = torch.randn(200, 40), torch.randn(200)
     labels = (signal * x[:, 0] + noise > 0).long()
-    rows = logistic.Rows(
+    rows = logistic.Examples(
         list(x.split(70)), torch.zeros(200, 2), labels, torch.ones(200), torch.arange(200) // 2
     )
-    assert logistic.choose_ridge(rows, [0.1, 100]) == best
+    assert logistic.choose_l2(rows, [0.1, 100]) == best

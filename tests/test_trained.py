@@ -6,25 +6,25 @@ import shlex
 import shutil
 
 import pytest
-from helpers import ROOT, refused
+from helpers import ROOT, evaluate_run, refused
 from matplotlib.cbook import get_sample_data
 
 import data_prep
 import predict
 import train
-from socrel_kit import runs
-from socrel_kit.scoreboard import with_interval
+from socrel_kit.evaluation.report import with_interval
+from socrel_kit.runs.folder import TRAINED
 
 NAMES = ["socrel-pisc", "socrel-pisc-large", "consor-pisc", "trgat-pisc"]
 every_name = pytest.mark.parametrize("name", NAMES)
 
 
 def scores(name):
-    return json.loads((runs.TRAINED / name / "metrics.json").read_text())
+    return json.loads((TRAINED / name / "metrics.json").read_text())
 
 
 def test_they_hold_only_settings_scores_weights_and_signatures():
-    files = list(runs.TRAINED.glob("*/*"))
+    files = list(TRAINED.glob("*/*"))
     kinds = ["config.json", "metrics.json", "model.safetensors", "seen.json"]
     assert {(x.parent.name, x.name) for x in files} == {(a, b) for a in NAMES for b in kinds}
     assert sum(x.stat().st_size for x in files) < 30e6
@@ -48,8 +48,8 @@ def test_a_name_answers_for_a_photo(name):
 
 
 @pytest.mark.parametrize("name", ["socrel-pisc", "consor-pisc", "trgat-pisc"])
-def test_eval_by_name_gives_the_stored_score(name, real, whole_word_lists):
-    test = train.evaluate_run(name, {"root": real / "pisc-sample"}).metrics["test"]
+def test_eval_by_name_gives_the_stored_score(name, real, whole_corpora):
+    test = evaluate_run(name, {"root": real / "pisc-sample"}).metrics["test"]
     assert test["photos"] + test.get("photos_seen", 0) == 164
     assert test["mAP"] == pytest.approx(scores(name)["test"]["mAP"], abs=1.5)
 

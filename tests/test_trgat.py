@@ -52,7 +52,8 @@ def test_eq1_to_3_nodes_and_edges():
         edges += [
             loops.edge_feature(model, pool, boxes[j], boxes[i]) for j, i in directed(len(boxes))
         ]
-    our_nodes, our_edges, attention = model.to_graph(maps, batch)
+    our_nodes, attention = model.to_nodes(maps, batch)
+    our_edges = model.to_edges(maps, batch)
     assert (attention["region"] == 0).any() and (attention["region"] > 0).any()
     inputs = maps + [p for p in model.parameters() if p.requires_grad]
     assert_same(torch.cat([our_nodes, our_edges]), torch.stack(nodes + edges), inputs)

@@ -23,8 +23,8 @@ import handouts
 from catalogue import ASSIGNMENTS, Paper, by_hand
 from marking import named
 
-from socrel_kit import cli
-from socrel_kit.errors import UserError, note
+from socrel_kit.util import flags
+from socrel_kit.util.errors import UserError, note
 
 SEED_FILE = Path("course-seed.txt")
 
@@ -73,7 +73,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-@cli.command
+@flags.command
 def main(argv: list[str] | None) -> None:
     args = parse(argv)
     if args.action == "slides":

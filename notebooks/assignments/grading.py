@@ -11,8 +11,8 @@ from pathlib import Path
 import marker
 from catalogue import Paper
 
-from socrel_kit import files
-from socrel_kit.errors import UserError, note
+from socrel_kit.util import files
+from socrel_kit.util.errors import UserError, note
 
 PROSE_POINTS = 10
 PROSE_SHARE = 30  # percent of the total

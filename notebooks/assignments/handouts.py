@@ -11,8 +11,8 @@ import nbformat
 import torch
 from catalogue import Paper, by_hand
 
-from socrel_kit import files
-from socrel_kit.errors import UserError
+from socrel_kit.util import files
+from socrel_kit.util.errors import UserError
 
 HERE = Path(__file__).resolve().parent
 MARKER = [HERE / "marker.py", HERE.parent / "lesson" / "marking.py"]
@@ -83,7 +83,7 @@ def notebook_of(paper: Paper) -> nbformat.NotebookNode:
 
 
 def make(paper: Paper, folder: Path) -> None:
-    if files.is_taken(folder):
+    if files.is_occupied(folder):
         raise UserError(f"{folder} is not empty, and may hold someone's work. Name another.")
     folder.mkdir(parents=True, exist_ok=True)
     practice = Paper(paper.number, None)
@@ -103,7 +103,7 @@ def autograder(paper: Paper, path: Path, seconds: float) -> None:
     key = io.BytesIO()
     torch.save({"answers": paper.key(secrets.token_hex())}, key)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with files.atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with files.atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, script in {
             "setup.sh": SETUP,
             "run_autograder": RUN.format(seconds=seconds),

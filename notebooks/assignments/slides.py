@@ -7,11 +7,11 @@ from pathlib import Path
 import nbformat
 from nbconvert import SlidesExporter
 
-from socrel_kit import files
-from socrel_kit.errors import UserError
+from socrel_kit.util import files
+from socrel_kit.util.errors import UserError
 
 COURSE = Path(__file__).resolve().parents[1]
-MARK = f"<!-- {files.MARK} -->\n"
+MARK = f"<!-- {files.CREATOR_TAG} -->\n"
 STYLE = """<style>
 .reveal .slides section { max-height: 720px; overflow-y: auto }
 .reveal .highlight pre { font-size: 17px }

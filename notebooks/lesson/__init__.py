@@ -29,12 +29,13 @@ with waiting("loading PyTorch"):
     import torch
     from IPython.display import Markdown, display
 
+    import data_prep
     import socrel
-    import train
-    from socrel_kit import models, runs
-    from socrel_kit.cache import Cache
+    from socrel_kit import models
     from socrel_kit.config import configure
-    from socrel_kit.scenes import Data, Scene
+    from socrel_kit.data.scenes import Data, Scene
+    from socrel_kit.pretrained.cache import DiskCache
+    from socrel_kit.runs.folder import load_model
     from socrel_kit.settings import Config
 
 torch.manual_seed(0)
@@ -50,7 +51,7 @@ def setup(
     """The laptop preset's settings, and so many training, validation and test photos."""
     root = "" if name == "toy" else str(ROOT / "data" / name)
     config = configure(model, name, root=root, device="cpu", skip_missing=True, **settings)
-    data = train.load_data(config)
+    data = data_prep.load(config)
     for (split, scenes), most in zip(data.splits.items(), photos):
         data.splits[split] = random.Random(0).sample(scenes, min(most, len(scenes)))
     return config, data
@@ -68,7 +69,7 @@ def example(data: Data, people: int) -> Scene:
 def trained(name: str) -> tuple[Any, Config, list[str]]:
     """One of the models that come with the project, with its settings and its classes."""
     with waiting(f"loading {name}"):
-        model, config, classes = runs.load_model(Path(name), "cpu", keep_photos=False)
+        model, config, classes = load_model(Path(name), "cpu")
         if isinstance(model, socrel.ConSoR):
             _ = model.prompts.embeddings  # slow the first time, so do it under the clock
     return model.requires_grad_(False), config, classes
@@ -78,7 +79,9 @@ def small_clip() -> Any:
     """CLIP ViT-B/32, frozen, and with a cache for the drawings that it sees."""
     config = configure("clip-zeroshot", device="cpu")
     with waiting("loading CLIP"):
-        return models.build(config, ["friends"], torch.device("cpu"), Cache(config.cache_gb)).clip
+        return models.build(
+            config, ["friends"], torch.device("cpu"), DiskCache(config.cache_gb)
+        ).clip
 
 
 def show(*pieces: Any) -> None:

@@ -1,4 +1,4 @@
-"""Toy scenes with the eyesight problem taken away, for experiments on reasoning alone.
+"""Toy scenes with the pixels taken away, for experiments on reasoning alone.
 
 Each edge is told its pair's badge, if it has one. Each person is told which badges they hold, but
 not with whom. Nobody is told where anyone stands.
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import socrel
-from socrel_kit import toy
-from socrel_kit.scenes import Scene
+from socrel_kit.data import toy
+from socrel_kit.data.scenes import Scene
 from socrel_kit.settings import Config
 
 C = len(toy.CLASSES)
@@ -57,12 +57,12 @@ def batches(name: str, count: int, size: int = 8) -> list[Crowds]:
     return [crowds([toy_crowd(f"{name}{b}/{n}") for n in range(size)]) for b in range(count)]
 
 
-class Mind(nn.Module):
+class Model(nn.Module):
     """socrel.Reasoner, or a rival's, fed with badges in place of pixels."""
 
     def __init__(self, reasoner: Callable = socrel.Reasoner, **settings: Any) -> None:
         super().__init__()
-        s = Config(dim=32, heads=4).changed(**settings)
+        s = Config(dim=32, heads=4).replace(**settings)
         self.node = nn.Linear(C, s.dim)
         self.edge = nn.Linear(C, s.dim)
         self.reasoner = reasoner(s, C)
@@ -71,12 +71,12 @@ class Mind(nn.Module):
         return self.reasoner(self.node(batch.nodes), self.edge(batch.edges), batch.graph)
 
 
-def practise(mind: Mind, lessons: Sequence[Crowds], steps: int = 250) -> None:
-    optimizer = torch.optim.Adam(mind.parameters(), 0.01, fused=True)
+def train(model: Model, train_batches: Sequence[Crowds], steps: int = 250) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
-        batch = lessons[step % len(lessons)]
-        loss = socrel.focal_loss(mind(batch).logits, batch.labels, 0.5, 2).mean()
+        batch = train_batches[step % len(train_batches)]
+        loss = socrel.focal_loss(model(batch).logits, batch.labels, 0.5, 2).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -58,12 +58,12 @@ def trgat(*lit: str) -> None:
 def consor(*lit: str) -> None:
     parts = {
         "photo": (0, 1, "photo\nand boxes"),
-        "clip": (1, 1, "frozen CLIP\nimage tower"),
+        "clip": (1, 1, "frozen CLIP\nimage encoder"),
         "side": (2, 1, "side adapter\nEq. 1, 2, 5"),
         "people": (3, 1, "people\nEq. 7-9"),
         "context": (4, 1, "context\nEq. 10-12"),
         "prompts": (1, 0, "words and\nsocial prompts"),
-        "text": (2, 0, "frozen CLIP\ntext tower"),
+        "text": (2, 0, "frozen CLIP\ntext encoder"),
         "text_side": (3, 0, "same adapter\nEq. 3, 4, 6"),
         "contrast": (5, 0, "compare\nEq. 13, 14"),
     }
@@ -144,11 +144,11 @@ def clip() -> None:
     parts = {
         "photo": (0, 1, "photo"),
         "patches": (1, 1, "patches, and\none extra token"),
-        "vit": (2, 1, "image tower\n12 layers"),
+        "vit": (2, 1, "image encoder\n12 layers"),
         "summary": (3, 1, "the extra token:\nthe summary"),
         "sentence": (0, 0, "sentence"),
         "tokens": (1, 0, "words, and\nan end token"),
-        "gpt": (2, 0, "text tower\n12 causal layers"),
+        "gpt": (2, 0, "text encoder\n12 causal layers"),
         "end": (3, 0, "the end token,\n[EOT]"),
         "cosine": (4, 0.5, "cosine"),
     }

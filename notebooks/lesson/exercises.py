@@ -13,7 +13,7 @@ from torchvision.ops import box_iou
 
 import socrel
 from lesson.marking import attempt, fault, same
-from socrel_kit import metrics
+from socrel_kit.evaluation import metrics
 
 Cases = Iterator[tuple]
 
@@ -100,7 +100,7 @@ def mirrored() -> Cases:
         yield boxes, socrel.flip(torch.zeros(1, 1), boxes)[1]
 
 
-def overlap() -> Cases:
+def iou() -> Cases:
     a = box(0.0, 0, 0.4, 0.4)
     for b in a, box(0.2, 0, 0.6, 0.4), box(0.5, 0, 0.9, 0.4), box(0.5, 0.5, 0.9, 0.8):
         yield a, b, box_iou(a[None], b[None])[0, 0]

@@ -17,8 +17,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from tqdm import tqdm
 
 import socrel
-from socrel_kit.scenes import Box, Data, Scene
-from socrel_kit.toy import draw_person
+from socrel_kit.data.scenes import Box, Data, Scene
+from socrel_kit.data.toy import draw_person
 
 CLASSES = ["friends", "family", "couple", "colleagues", "commercial", "no relation"]
 MEANING = {"ball": "friends", "cake": "family", "bouquet": "couple", "counter": "commercial"}
@@ -127,7 +127,7 @@ def occasion(name: str) -> Occasion:
             x, y = middle + rng.randint(-24, 24), rng.randint(180, 200)
             things[pair] = rng.choice(list(THINGS)), (x - REACH, y - REACH, x + REACH, y + REACH)
     source = partial(draw, boxes, place, list(things.values()), rng.getrandbits(32))
-    scene = Occasion(f"{name}.png", source, boxes, frame=(SIZE, SIZE))
+    scene = Occasion(f"{name}.png", source, boxes, annotated_size=(SIZE, SIZE))
     scene.place = place
     scene.things = things
     otherwise = "colleagues" if place == "office" else "no relation"
@@ -153,30 +153,31 @@ def patches_of(box: Box, side: int = 7) -> list[int]:
 
 
 @dataclass
-class Seen:
+class Encoded:
     """Scenes as frozen CLIP sees them, with the photo on the first axis."""
 
     pixels: Tensor  # (B, 3, 224, 224)
     layers: Tensor  # (B, 5, 49, 768)
-    summary: Tensor  # (B, 512)
+    image_embedding: Tensor  # (B, 512)
     boxes: Tensor  # (B, 4 people, 4), as fractions
     labels: Tensor  # (B, 6 pairs)
 
 
-def seen_by(clip: socrel.CLIP, scenes: list[Scene]) -> Seen:
+def encode(clip: socrel.CLIP, scenes: list[Scene]) -> Encoded:
     rows = []
-    for scene in tqdm(scenes, "CLIP is looking"):
+    for scene in tqdm(scenes, "encoding"):
         picture, boxes = scene.open()
         image = pil_to_tensor(picture)
         labels = torch.tensor([[scene.labels[pair] for pair in scene.pairs]])
-        rows.append((clip.pixels(image), *clip.look([image]), torch.tensor(boxes)[None], labels))
-    return Seen(*map(torch.cat, zip(*rows)))
+        pixels, boxes = clip.preprocess(image), torch.tensor(boxes)[None]
+        rows.append((pixels, *clip.encode_images([image]), boxes, labels))
+    return Encoded(*map(torch.cat, zip(*rows)))
 
 
-def on_own_thing(scenes: list, looked: Tensor) -> float:
-    """looked is (B, 6 pairs, 49). The mean share of a pair's attention that falls on its thing."""
+def on_own_thing(scenes: list, attention_weights: Tensor) -> float:
+    """(B, 6 pairs, 49) -> the mean fraction of a pair's attention that falls on its object."""
     shares = []
-    for scene, weights in zip(scenes, looked):
+    for scene, weights in zip(scenes, attention_weights):
         for pair, (_, box) in scene.things.items():
             shares.append(weights[scene.pairs.index(pair), patches_of(box)].sum())
     return torch.stack(shares).mean().item()

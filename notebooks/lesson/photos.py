@@ -4,14 +4,15 @@ notebook has a sketch in each one's place, and so does a lesson that cannot fetc
 import random
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from PIL import Image, ImageDraw
 
 import lesson
-from socrel_kit import examples
-from socrel_kit.errors import UserError
-from socrel_kit.scenes import Box, Scene
-from socrel_kit.toy import SHIRTS
+from socrel_kit.data.downloads import EXAMPLES, examples_folder, fetch_example
+from socrel_kit.data.scenes import Box, Scene
+from socrel_kit.data.toy import SHIRTS
+from socrel_kit.util.errors import UserError
 
 # Each photo's size, and the boxes that one pass of DETR is sure of, from left to right.
 PEOPLE: dict[str, tuple[tuple[int, int], list[Box]]] = {
@@ -56,13 +57,13 @@ def sketch(size: tuple[int, int], boxes: list[Box]) -> Image.Image:
 
 
 def file_of(name: str) -> Path | None:
-    path = examples.examples_folder() / name
-    source = examples.EXAMPLES[name].collection.address
+    path = examples_folder() / name
+    source = urlsplit(EXAMPLES[name]["url"]).netloc
     if not path.exists() and (lesson.MODE or source in unreachable):
         return None
     try:
         with lesson.waiting(f"fetching {name}"):
-            return examples.example(name)
+            return fetch_example(name)
     except UserError:
         unreachable.add(source)
         return None
@@ -85,6 +86,6 @@ def get(name: str) -> Photo:
 def to_draw(scene: Scene) -> Image.Image:
     """What a figure shows of a scene. Every figure of an example photo comes through here."""
     picture, _ = scene.open()
-    if lesson.MODE == "save" and scene.name in examples.EXAMPLES:
+    if lesson.MODE == "save" and scene.name in EXAMPLES:
         return sketch(picture.size, scene.boxes)
     return picture

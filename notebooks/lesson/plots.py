@@ -10,18 +10,22 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import FancyArrowPatch, Rectangle
+from matplotlib.patheffects import withStroke
 from torchvision.transforms.v2.functional import to_pil_image
 
 import lesson
 from lesson import photos
-from socrel_kit import charts, drawing, portraits
-from socrel_kit.answers import percent
-from socrel_kit.examples import EXAMPLES
-from socrel_kit.intervals import Estimate
-from socrel_kit.scenes import Pair, Scene
+from socrel_kit.data.downloads import EXAMPLES
+from socrel_kit.data.scenes import Pair, Scene
+from socrel_kit.evaluation.intervals import Estimate
+from socrel_kit.evaluation.plots import add_legend, label_rows, plot_estimates, plot_papers
+from socrel_kit.inference.draw import draw_badge, draw_heatmap, outline_style
+from socrel_kit.inference.predictions import percent
+from socrel_kit.util.figures import class_colours
 
 BLUE, ORANGE, GREEN, GREY = "#2563c9", "#e8710a", "#1b9e55", "#9aa0a6"
 CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
+OUTLINE = [withStroke(linewidth=3.5, foreground="white")]
 ON_WHITE = {"fc": "white", "ec": "none", "pad": 1}
 plt.rcParams.update(
     {
@@ -54,7 +58,7 @@ def image(ax: Axes, pixels: Any, title: str = "") -> None:
     ax.set(title=title, xticks=[], yticks=[], frame_on=False)
 
 
-def in_colour(features: torch.Tensor) -> torch.Tensor:
+def pca_colours(features: torch.Tensor) -> torch.Tensor:
     """(K, h, w) -> (3, h, w): the three directions in which the features vary most, as RGB."""
     flat = features.detach().flatten(1).T.float()
     parts = torch.linalg.svd(flat - flat.mean(0), full_matrices=False).U[:, :3]
@@ -104,7 +108,7 @@ def polygon(
             ax.text(x, y, text, c=colour, size=9, bbox=ON_WHITE, **CENTRED)
     for name, (x, y) in zip(names, at):
         if name.isdigit():
-            portraits.draw_badge(ax, int(name), x, y)
+            draw_badge(ax, int(name), x, y)
         else:
             ax.text(x, y, name, c="w", bbox={"boxstyle": "circle", "fc": "#222222"}, **CENTRED)
     ax.set(title=title, aspect="equal", xlim=(-1.3, 1.3), ylim=(at[:, 1].min() - 0.3, 1.3))
@@ -126,9 +130,9 @@ def people(
     ax.imshow(picture, extent=(0, picture.width, picture.height, 0))
     for person in range(len(boxes)) if only is None else only:
         x1, y1, x2, y2 = boxes[person]
-        style = portraits.outlined(person, 1.2)
+        style = outline_style(person, 1.2)
         ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, zorder=3, **style))
-        portraits.draw_badge(ax, person, (x1 + x2) / 2, y1 - 0.03 * picture.height, size=8)
+        draw_badge(ax, person, (x1 + x2) / 2, y1 - 0.03 * picture.height, size=8)
     if lesson.MODE == "save" and scene.name in EXAMPLES:
         note = "(a sketch: run the cell)"
         ax.text(0.5, -0.01, note, transform=ax.transAxes, ha="center", va="top", size=7, c="0.4")
@@ -171,7 +175,7 @@ def answers(scene: Scene, classes: Sequence[str], probabilities: Any, title: str
     """A photo beside its graph, whose edges are each pair's likeliest relation."""
     left, right = panels(2, height=3.4, width_ratios=[1.3, 1])
     people(left, scene, scene.name)
-    colours, edges = drawing.colours(classes), {}
+    colours, edges = class_colours(classes), {}
     few = len(scene.boxes) <= 3
     for pair, p in zip(combinations(range(len(scene.boxes)), 2), np.asarray(probabilities)):
         best = int(p.argmax())
@@ -189,16 +193,9 @@ def answers(scene: Scene, classes: Sequence[str], probabilities: Any, title: str
 def attention(
     ax: Axes, scene: Scene, weights: Any, title: str = "", only: Sequence[int] = ()
 ) -> None:
-    """Weights over a square grid of patches, (L,): a drawing stays bright where they are high,
-    and a photo glows."""
+    """Weights over a square grid of patches, (L,), as a heatmap in which yellow is high."""
     people(ax, scene, title, only)
-    grid = torch.as_tensor(weights).detach().numpy().reshape(round(len(weights) ** 0.5), -1)
-    shade = np.zeros((*grid.shape, 4))
-    shade[..., 3] = 0.65 * (1 - grid / grid.max())
-    if scene.name in EXAMPLES:  # these are dark already
-        shade[...] = 1, 0.85, 0, 0
-        shade[..., 3] = 0.7 * grid / grid.max()
-    ax.imshow(shade, extent=ax.images[0].get_extent(), interpolation="nearest")
+    draw_heatmap(ax, torch.as_tensor(weights).detach().numpy())
 
 
 def detours(ax: Axes, scene: Scene, j: int, i: int, beta: Any, title: str = "") -> None:
@@ -212,7 +209,7 @@ def detours(ax: Axes, scene: Scene, j: int, i: int, beta: Any, title: str = "") 
         curve = {"connectionstyle": f"arc3,rad={bend}", "arrowstyle": "-|>", "mutation_scale": 12}
         ax.add_patch(FancyArrowPatch(at[a], at[b], zorder=4, **curve, **style))
 
-    arrow(j, i, 0.75, color=ORANGE, lw=2, ls="--", path_effects=drawing.OUTLINE)
+    arrow(j, i, 0.75, color=ORANGE, lw=2, ls="--", path_effects=OUTLINE)
     for k in set(range(len(boxes))) - {i, j}:
         weight = float(beta[k])
         for a, b in (j, k), (k, i):
@@ -226,7 +223,7 @@ def graph_on_photo(scene: Scene, classes: Sequence[str], probabilities: np.ndarr
     ax = panels(width=7.5, height=5.2)
     boxes = people(ax, scene)
     at = (boxes[:, :2] + boxes[:, 2:]) / 2
-    colours = drawing.colours(classes)
+    colours = class_colours(classes)
     lines = {}
     for pair, p in zip(scene.pairs, probabilities):
         best = int(p.argmax())
@@ -237,7 +234,7 @@ def graph_on_photo(scene: Scene, classes: Sequence[str], probabilities: np.ndarr
         middle = ends.mean(0) + [0, 0.25 * abs(ends[1, 0] - ends[0, 0])]
         t = np.linspace(0, 1, 21)[:, None]
         curve = (1 - t) ** 2 * ends[0] + 2 * t * (1 - t) * middle + t**2 * ends[1]
-        style = {"c": colours[best], "lw": 3, "path_effects": drawing.OUTLINE, "zorder": 4}
+        style = {"c": colours[best], "lw": 3, "path_effects": OUTLINE, "zorder": 4}
         [lines[classes[best]]] = ax.plot(*curve.T, "o-", markevery=[0, 20], **style)
         if len(boxes) <= 4:
             ax.text(*curve[10], f"{percent(p[best])}", size=9, bbox=ON_WHITE, zorder=5, **CENTRED)
@@ -257,9 +254,8 @@ def claims(rows: Sequence[Mapping[str, str]]) -> None:
             papers = re.findall(r"[-+][\d.]+", row["the papers'"])
             theirs.append(float(papers[n]) if papers else None)
         ax.axvline(0, color="0.3", lw=1)
-        charts.draw_estimates(ax, estimates)
-        charts.draw_theirs(ax, theirs, "the papers', on all of PISC")
-        ax.set_xlabel(f"difference in points, {level} level")
-    charts.name_lines(axes[0], [row["claim"] for row in rows])
-    charts.finish(axes[0].figure, [])
+        plot_estimates(ax, estimates, f"difference in points, {level} level")
+        plot_papers(ax, theirs, "the papers', on all of PISC")
+    label_rows(axes[0], [row["claim"] for row in rows])
+    add_legend(axes[0].figure)
     plt.show()

@@ -1,0 +1,1 @@
+"""Photos and annotations: reading, checking, splitting, augmenting and batching them."""

@@ -1,0 +1,1 @@
+"""Metrics and their intervals, and the reports of --eval, --compare and --table."""

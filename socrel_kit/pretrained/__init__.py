@@ -1,0 +1,1 @@
+"""Pretrained networks: the backbones, their feature cache, the detector and the corpora."""

@@ -1,0 +1,76 @@
+"""socrel.py's pretrained networks as training uses them: frozen with a feature cache, or trainable
+with activation checkpointing."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import socrel
+from socrel import PrefixTree
+from socrel_kit.pretrained.cache import FeatureCache, Tensors
+
+
+class CheckpointedCNN(socrel.CNN):
+    """It keeps no activations: the backward pass computes them again, a few photos at a time."""
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        forward = super().forward
+        if not torch.is_grad_enabled():
+            return forward(pixels)
+        height, width = pixels.shape[2:]
+        chunks = socrel.to_device(pixels, self.device).split(max(1, 1_500_000 // (height * width)))
+        outputs = [checkpoint(forward, chunk, use_reentrant=False) for chunk in chunks]
+        return [torch.cat(level) for level in zip(*outputs)]
+
+
+class CachedCNN(socrel.CNN):
+    feature_cache: FeatureCache
+
+    def encode_images(self, images: list[Tensor]) -> list[Tensors]:
+        return self.feature_cache(super().encode_images, images)
+
+
+class CachedDualEncoder(socrel.DualEncoder):
+    """A mixin that caches the hidden states of each photo and of each prefix tree."""
+
+    feature_cache: FeatureCache
+
+    def encode_images(self, images: list[Tensor]) -> tuple[Tensor, Tensor]:
+        hidden_states, embeddings = zip(*self.feature_cache(self.compute_images, images))
+        return torch.stack(hidden_states), torch.stack(embeddings)
+
+    def compute_images(self, images: list[Tensor]) -> list[Tensors]:
+        return list(zip(*super().encode_images(images)))
+
+    def encode_texts(self, trees: list[PrefixTree]) -> list[Tensor]:
+        return [hidden_states for (hidden_states,) in self.feature_cache(self.compute_texts, trees)]
+
+    def compute_texts(self, trees: list[PrefixTree]) -> list[Tensors]:
+        """Concatenated trees are one larger tree, so several photos share a forward pass."""
+        per_pass = max(1, 4096 // max(len(tokens) for tokens, _ in trees))
+        longest = max(paths.shape[1] for _, paths in trees)
+        outputs: list[Tensors] = []
+        for start in range(0, len(trees), per_pass):
+            tokens, paths = zip(*trees[start : start + per_pass])
+            sizes = [len(x) for x in tokens]
+            padded = [F.pad(x, (0, longest - x.shape[1]), mode="replicate") for x in paths]
+            shifted = [x + sum(sizes[:n]) for n, x in enumerate(padded)]
+            hidden_states = self.encode_text(torch.cat(tokens), torch.cat(shifted))[0]
+            outputs += [(x,) for x in hidden_states.split(sizes, dim=1)]
+        return outputs
+
+
+class CachedCLIP(CachedDualEncoder, socrel.CLIP):
+    def embed_sentences(self, sentences: Sequence[str]) -> Tensor:
+        """A corpus comes from no photo, so even prediction caches it. A few class names are quicker
+        to embed again than to look up."""
+        [(embeddings,)] = self.feature_cache(
+            self.compute_sentences, [sentences], len(sentences) > 10
+        )
+        return embeddings
+
+    def compute_sentences(self, lists: list[Sequence[str]]) -> list[Tensors]:
+        return [(socrel.CLIP.embed_sentences(self, sentences),) for sentences in lists]

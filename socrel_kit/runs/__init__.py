@@ -1,0 +1,1 @@
+"""Run folders: writing, reading and migrating them, and planning several at once."""

@@ -1,0 +1,52 @@
+"""The photos that a run has seen, in its seen.json, so that --eval never scores one of them."""
+
+import json
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from socrel_kit.data.duplicates import close_signatures, same_picture, thumbnail
+from socrel_kit.data.scenes import Data, Scene
+from socrel_kit.runs.migrations import migrate_seen
+from socrel_kit.util.errors import UserError
+
+
+def seen_record(data: Data) -> dict[str, list[str]]:
+    """The signatures of the training and validation photos, and the hashes of the test files that
+    are known to be no duplicate of those."""
+    seen = data.splits["train"] + data.splits["val"]
+    duplicates = set(map(id, data.duplicates.get("test", [])))
+    new = [scene for scene in data.splits["test"] if id(scene) not in duplicates]
+    return {
+        "seen": [scene.identity.signature for scene in seen if scene.identity],
+        "new": [scene.identity.digest for scene in new if scene.identity],
+    }
+
+
+def unseen(folder: Path, scenes: list[Scene], run_photos: Callable[[], list[Scene]]) -> list[Scene]:
+    """The scenes whose photos are new to a run. run_photos reads those of its own that remain."""
+    try:
+        stored = json.loads((folder / "seen.json").read_bytes())
+    except (OSError, ValueError):
+        raise UserError(
+            f"{folder / 'seen.json'} is missing or damaged, so the run's own photos cannot be left "
+            "out of the score. --resume writes it again."
+        ) from None
+    stored, scenes = migrate_seen(stored, scenes, run_photos)
+    new, theirs = set(stored["new"]), stored["seen"]
+    doubtful = [x for x in scenes if x.identity and x.identity.digest not in new]
+    ours = [x.identity.signature for x in doubtful if x.identity]
+    originals = cache(lambda: {x.identity.signature: x for x in run_photos() if x.identity})
+    our_thumbnail = cache(lambda a: thumbnail(doubtful[a]))
+    their_thumbnail = cache(lambda b: thumbnail(originals()[theirs[b]]))
+    very_close = set(close_signatures(ours, theirs, grey_levels=1.9))
+
+    def is_duplicate(a: int, b: int) -> bool:
+        """The frames of a fixed camera have close signatures, so the pictures decide. If the run's
+        is gone, the signatures must be as close as those of one photo saved twice."""
+        if ours[a] != theirs[b] and theirs[b] in originals():
+            return same_picture(our_thumbnail(a), their_thumbnail(b))
+        return (a, b) in very_close
+
+    seen = {id(doubtful[a]) for a, b in close_signatures(ours, theirs) if is_duplicate(a, b)}
+    return [scene for scene in scenes if id(scene) not in seen]

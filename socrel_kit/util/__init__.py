@@ -1,0 +1,1 @@
+"""General utilities: errors, files, figures, devices, distributed training, hashing and flags."""
