@@ -1,9 +1,10 @@
-"""How long a run will take and how much disk it needs, from forward passes over a few photos."""
+"""How long a run will take and how much disk it needs, from timing the model on a few photos."""
 
 import random
 import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import socrel
@@ -21,41 +22,49 @@ class Cost(NamedTuple):
     cache_bytes: float
 
 
-@torch.no_grad()
 def estimate_cost(
     model: socrel.Model, config: Config, data: Data, loader: Loader, cache: DiskCache, runs: int = 1
 ) -> Cost:
     """The cost of so many runs, which differ only in their seeds and so share the cache."""
     train, val, test = map(len, data.splits.values())
     sample = random.Random(0).sample(data.splits["train"], min(train, 16 + min(train // 100, 48)))
+    dtype = devices.amp_dtype(config.amp, loader.device)
+    parameters = [p for p in model.parameters() if p.requires_grad]
 
-    def seconds_per_photo() -> tuple[float, float]:
-        start = time.perf_counter()
-        batches = [loader.collate(scenes, seed="0/0")[0] for scenes in loader.batched(sample)]
-        loaded = time.perf_counter()
-        with devices.autocast(loader.device, devices.amp_dtype(config.amp, loader.device)):
-            for batch in batches:
-                model.eval()(batch.to(loader.device)).logits.cpu()
-        return (loaded - start) / len(sample), (time.perf_counter() - loaded) / len(sample)
+    def seconds_per_photo(with_backward: bool) -> np.ndarray:
+        """For loading, the forward pass and the backward pass. The model is left unchanged."""
+        seconds = np.zeros(3)
+        for scenes in loader.batched(sample):
+            times = [time.perf_counter()]
+            batch = loader.collate(scenes, seed="0/0")[0].to(loader.device)
+            times.append(time.perf_counter())
+            with torch.set_grad_enabled(with_backward), devices.autocast(loader.device, dtype):
+                total = model.eval()(batch).logits.sum().cpu()  # .cpu() waits for a GPU
+            times.append(time.perf_counter())
+            if with_backward:
+                torch.autograd.grad(total, parameters, materialize_grads=True)[0].cpu()
+            seconds += np.diff([*times, time.perf_counter()])
+        return seconds / len(sample)
 
-    model.eval()(loader.collate(data.splits["val"][:1])[0].to(loader.device))  # one-off work
+    with torch.no_grad():  # one-off work, such as embedding the corpora
+        model.eval()(loader.collate(data.splits["val"][:1])[0].to(loader.device))
     before = cache.bytes_offered
-    _, cold = seconds_per_photo()
+    _, cold, _ = seconds_per_photo(with_backward=False)
     new_bytes = (cache.bytes_offered - before) / len(sample)
-    load, warm = seconds_per_photo()  # now the frozen features are cached, if they fit
+    load, warm, backward = seconds_per_photo(bool(parameters))  # the features are now cached
 
     views = max(1, loader.collate.views)
     epochs = config.epochs if model.takes_steps(config) else 1
     epochs += config.refit_epochs if model.refit_layer(config) else 0
-    steps = runs * epochs * train
+    steps = runs * epochs * train if parameters else 0  # zero-shot CLIP reads no training photo
     scorings = runs * ((epochs + 1) * val + test) / views
     distinct = min(steps, train * max(1, config.views / views)) + (val + test) / views
     cache_bytes = min(distinct * new_bytes, max(0, cache.budget - cache.size()))
     uncached = 1 - cache_bytes / (distinct * new_bytes) if new_bytes else 0
     misses = distinct + uncached * (steps + scorings - distinct)
     load /= 1 + loader.data_loader.num_workers
-    # The backward pass and the optimiser together cost about three forward passes.
-    seconds = steps * (load + 4 * warm) + scorings * (load + warm) + misses * max(0, cold - warm)
+    seconds = steps * (load + warm + 1.5 * backward)  # the half is for the optimiser and the EMA
+    seconds += scorings * (load + warm) + misses * max(0, cold - warm)
     # The weights are stored three times, beside the optimiser's state and the EMA.
     run_bytes = 3 * sum(x.nbytes for x in models.stored_weights(model).values()) + 400 * train + 1e5
     extra_copies = 1 + (config.optimizer == "adamw") + (config.average > 0)

@@ -93,7 +93,7 @@ def test_two_runs_at_once_agree_and_share_the_budget(folder):
     assert not list(folder.glob(".*"))
 
 
-@pytest.mark.parametrize("name", ["consor-visual", "trgat", "socrel"])
+@pytest.mark.parametrize("name", ["consor-visual", "trgat", "socrel", "clip-zeroshot"])
 def test_the_stated_size_is_near_the_real_one(name, tmp_path, capsys):
     config = tiny_config(name, toy_photos=40, **{"epochs": 4} if name == "trgat" else {})
     train.fit(config, tmp_path / "run", verbose=True)
