@@ -89,7 +89,8 @@ def test_two_runs_at_once_agree_and_share_the_budget(folder):
     with ThreadPoolExecutor(2) as pool:
         for values in pool.map(run, [0, 40]):
             assert all((x == n).all() for n, x in values.items())
-    assert 190_000 < DiskCache(1).size() < 205_000
+    # Each claims an eighth of the room at a time, which it may use after the other has filled it.
+    assert 190_000 < DiskCache(1).size() < 200_000 * 9 / 8 + 2 * 2100
     assert not list(folder.glob(".*"))
 
 
