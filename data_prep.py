@@ -437,9 +437,7 @@ def main(argv: list[str] | None) -> None:
     if args.action == "check":
         check(args.data, args.root, args.level, args.json)
     elif args.action == "label":
-        from socrel_kit.inference.labelling import (
-            start_table,  # torch is slow, and a check needs none
-        )
+        from socrel_kit.inference.labelling import start_table  # it imports torch, which is slow
 
         start_table(Path(args.photos), Path(args.out), args.min_size)
     elif args.data:

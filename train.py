@@ -256,7 +256,7 @@ def fit(
     log(data_prep.describe(data))
 
     loader = models.make_loader(config, progress=(verbose or progress) and distributed.rank() == 0)
-    devices.check_gradients_are_right(loader.device)
+    devices.check_mps_gradients(loader.device)
     cache = models.make_cache(config)
     model = models.build(config, data.classes, loader.device, cache)
     dtype = devices.amp_dtype(config.amp, loader.device) or torch.float32

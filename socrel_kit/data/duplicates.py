@@ -84,7 +84,9 @@ def compute_embeddings(scenes: Sequence[Scene]) -> list[list[str]]:
     return [[to_text(x.numpy())] for x in embeddings]
 
 
-def cached(compute: Callable[[Sequence[Scene]], list], scenes: list[Scene], store: bool) -> list:
+def cached_by_file(
+    compute: Callable[[Sequence[Scene]], list], scenes: list[Scene], store: bool
+) -> list:
     """compute(scenes), but only for the files that have changed. Error messages are not stored."""
 
     def key_of(scene: Scene) -> str | int:
@@ -113,7 +115,7 @@ def cached(compute: Callable[[Sequence[Scene]], list], scenes: list[Scene], stor
 def identify(scenes: Iterable[Scene], use_cache: bool = True) -> list[str]:
     """Give each scene whose photo is there its identity. Returns what could not be read."""
     new = [scene for scene in scenes if scene.identity is None and not scene.missing]
-    results = cached(compute_identities, new, use_cache)
+    results = cached_by_file(compute_identities, new, use_cache)
     for scene, result in zip(new, results):
         if not isinstance(result, str):
             scene.identity = Identity(result[0], result[1], tuple(result[2]))
@@ -122,7 +124,7 @@ def identify(scenes: Iterable[Scene], use_cache: bool = True) -> list[str]:
 
 def add_embeddings(scenes: Iterable[Scene], use_cache: bool = True) -> None:
     new = [scene for scene in scenes if scene.identity and scene.embedding is None]
-    for scene, [text] in zip(new, cached(compute_embeddings, new, use_cache)):
+    for scene, [text] in zip(new, cached_by_file(compute_embeddings, new, use_cache)):
         scene.embedding = from_text(text)
 
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import socrel
 from socrel_kit.util.devices import autocast
 from socrel_kit.util.files import atomic_write, cache_folder
-from socrel_kit.util.hashing import attributes, author, code_hash
+from socrel_kit.util.hashing import attributes, code_hash, module_origin
 
 Tensors = tuple[Tensor, ...]
 
@@ -154,7 +154,9 @@ class FeatureCache:
             libraries = [version(x) for x in ("torch", "torchvision", "timm", "open_clip_torch")]
             setup = self.network, self.dtype, self.bits, self.network.device.type, libraries
             self.versions, self.weights_hash = versions, hash_values(setup, *weights)
-        modules = [x for x in self.network.modules() if author(type(x).__module__) != "library"]
+        modules = [
+            x for x in self.network.modules() if module_origin(type(x).__module__) != "library"
+        ]
         owner = getattr(function, "__self__", self.network)
         scopes = [scope for x in (*modules, owner) for scope in attributes(x)]
         if hasattr(owner, "settings"):

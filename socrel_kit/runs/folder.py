@@ -21,7 +21,7 @@ from socrel_kit.settings import MACHINE_SETTINGS, TYPES, Config, parse_settings
 from socrel_kit.util.devices import pick_device
 from socrel_kit.util.errors import UserError, note, raise_problems
 from socrel_kit.util.files import normalise_text
-from socrel_kit.util.hashing import PYTHON, author, code_hash, digest
+from socrel_kit.util.hashing import PYTHON, code_hash, digest, module_origin
 
 FORMAT = 3
 TRAINED = Path(__file__).parents[1] / "trained"
@@ -93,7 +93,7 @@ class Run:
 def users_code(model: socrel.Model) -> dict[str, Any] | None:
     """The user's classes in a model, and a hash of the user's code in it. None if there is none."""
     classes = {type(module) for module in model.modules()}
-    names = sorted(cls.__name__ for cls in classes if author(cls.__module__) == "user")
+    names = sorted(cls.__name__ for cls in classes if module_origin(cls.__module__) == "user")
     functions = code_hash(classes, only_users=True)
     return {"classes": names, "functions": functions} if functions else None
 

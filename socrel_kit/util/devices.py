@@ -39,7 +39,7 @@ def pick_device(name: str = "auto") -> torch.device:
         ) from None
 
 
-def check_gradients_are_right(device: torch.device) -> None:
+def check_mps_gradients(device: torch.device) -> None:
     """pip already requires this version on a Mac, but a clone can run without being installed."""
     if device.type == "mps" and torch.torch_version.TorchVersion(torchvision.__version__) < "0.29":
         raise UserError(

@@ -26,7 +26,7 @@ def digest(content: object) -> str:
 
 
 @cache
-def author(module_name: str) -> str:
+def module_origin(module_name: str) -> str:
     """Whose code a module is: "project", "library" or "user"."""
     package = module_name.partition(".")[0]
     if package in ("socrel", "socrel_kit", "train"):
@@ -64,7 +64,7 @@ def members(cls: type) -> dict[str, Any]:
 def attributes(item: object) -> list[Mapping[str, Any]]:
     """Where a name after `self.` may be found: among the plain attributes, and the methods."""
     plain = int | float | str | tuple | list | FunctionType
-    classes = [cls for cls in type(item).__mro__ if author(cls.__module__) != "library"]
+    classes = [cls for cls in type(item).__mro__ if module_origin(cls.__module__) != "library"]
     return [{k: x for k, x in vars(item).items() if isinstance(x, plain)}, *map(members, classes)]
 
 
@@ -83,7 +83,7 @@ def code_hash(code: Iterable, scopes: Iterable[Mapping] = (), only_users: bool =
         if isinstance(x, ModuleType | PurePath):  # where a file lies is not part of the code
             return getattr(x, "__name__", "")
         owner = x if isinstance(x, type) else type(x)
-        whose = author(
+        whose = module_origin(
             x.__globals__["__name__"] if isinstance(x, FunctionType) else owner.__module__
         )
         if whose == "library":
@@ -123,7 +123,7 @@ def code_hash(code: Iterable, scopes: Iterable[Mapping] = (), only_users: bool =
         names = sorted({name for _, name in uses})
         used += [scope[name] for scope in scopes for name in names if name in scope]
         for x in used:  # which grows, so that package.module.name is followed too
-            if isinstance(x, ModuleType) and author(x.__name__) != "library":
+            if isinstance(x, ModuleType) and module_origin(x.__name__) != "library":
                 found = [vars(x)[name] for name in names if name in vars(x)]
                 used += [y for y in found if not any(y is z for z in used if type(z) is ModuleType)]
         return text + describe([function.__defaults__, function.__kwdefaults__, used])

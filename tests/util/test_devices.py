@@ -50,7 +50,7 @@ def test_no_mac_trains_wrongly(monkeypatch):
     assert "torchvision>=0.29; sys_platform == 'darwin'" in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(devices.torchvision, "__version__", "0.28.0")
     with pytest.raises(UserError, match="wrong gradients"):
-        devices.check_gradients_are_right(torch.device("mps"))
+        devices.check_mps_gradients(torch.device("mps"))
     for device, plain in ("mps", True), ("cpu", False):
         cnn = CachingZoo(torch.device(device), None, None).cnn(tiny_config(finetune=True))
         levels = cnn(torch.zeros(2, 64, 64, 3).permute(0, 3, 1, 2))  # as Pillow lays it out
