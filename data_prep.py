@@ -289,7 +289,7 @@ def find_problems(
     return problems + [f"{name}: the {split} split is empty. {remedy}" for split in empty]
 
 
-def validated(
+def require_valid(
     data: Data,
     name: str,
     root: str = "",
@@ -331,7 +331,7 @@ def load(
         return data
     if len(data.classes) == 1 and "train" in splits:
         data.problems.append(f"{config.data}: every pair has the same relation; a model needs two.")
-    validated(
+    require_valid(
         data, config.data, config.root, config.skip_missing, rules.allows_duplicates, use_cache
     )
     if config.memory == "objects":

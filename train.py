@@ -140,7 +140,8 @@ def train_epochs(
     if history and history[-1]["phase"] == phase:  # resume
         models.load_weights(model, checkpoint["weights"])
         optimizer.load_state_dict(checkpoint["optimizer"])
-        scaler.load_state_dict(checkpoint.get("scaler") or scaler.state_dict())
+        if checkpoint["scaler"]:  # empty unless the run was in float16
+            scaler.load_state_dict(checkpoint["scaler"])
         ema.shadow = {name: x.to(device) for name, x in checkpoint["average"].items()}
     wrapped: nn.Module = model
     if distributed.world_size() > 1:  # with no contrastive loss, the last node update is unused

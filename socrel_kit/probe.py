@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import socrel
 from socrel import Batch, Output
-from socrel_kit.util.logistic import Examples, choose_l2, regularised_loss, solve
+from socrel_kit.util.logistic import LabelledPairs, choose_l2, regularised_loss, solve
 
 # The parts of a pair's features, in order, and the scale of each after standardisation.
 FEATURE_WEIGHTS = dict(people=1.4, heads=1.4, difference=1, photo=2, geometry=0.9, names=0.2)
@@ -162,9 +162,9 @@ class Socrel(socrel.Model):
         for x in chunks:  # in place and never concatenated, since all of PISC's rows are 1.6 GB
             x.sub_(mean).mul_(scale)
         learned, prior = zip(*(x.split(self.probe.in_features, dim=1) for x in chunks))
-        examples = Examples(list(learned), *map(torch.cat, [prior, *others]))
-        l2 = choose_l2(examples, self.settings.ridge)
-        weight, bias, loss = solve(examples, l2, iterations=100 * self.settings.epochs)
+        labelled = LabelledPairs(list(learned), *map(torch.cat, [prior, *others]))
+        l2 = choose_l2(labelled, self.settings.ridge)
+        weight, bias, loss = solve(labelled, l2, iterations=100 * self.settings.epochs)
         self.probe.weight.copy_(weight)
         self.probe.bias.copy_(bias)
         return {"loss": loss, "ridge": l2}

@@ -117,7 +117,7 @@ def test_a_pipa_photo_at_another_size_is_refused(pipa, side):
     photo = sorted(pipa.glob("val/*.jpg"))[0]
     Image.new("RGB", (side, side)).save(photo)
     with pytest.raises(UserError, match=f"all_data.txt, line .*{photo.name}, which is {side} x"):
-        data_prep.validated(data_prep.read("pipa"), "pipa", skip_missing=True)
+        data_prep.require_valid(data_prep.read("pipa"), "pipa", skip_missing=True)
 
 
 def test_pisc_may_be_nested_and_eval_needs_only_the_test_split(real, tmp_path):

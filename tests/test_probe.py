@@ -102,7 +102,7 @@ def test_training_reaches_the_minimum_that_scikit_learn_finds():
 def test_cross_validation_shrinks_noise_and_trusts_a_signal(signal, best):
     x, noise = torch.randn(200, 40), torch.randn(200)
     labels = (signal * x[:, 0] + noise > 0).long()
-    rows = logistic.Examples(
+    rows = logistic.LabelledPairs(
         list(x.split(70)), torch.zeros(200, 2), labels, torch.ones(200), torch.arange(200) // 2
     )
     assert logistic.choose_l2(rows, [0.1, 100]) == best

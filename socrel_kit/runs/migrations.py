@@ -45,6 +45,11 @@ def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
+def migrate_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
+    """A last.pt from before float16 training has no state for the gradient scaler."""
+    return {"scaler": {}} | stored
+
+
 def migrate_results(
     folder: Path, data: str, scores: dict[str, Any], fingerprints: dict[str, str]
 ) -> tuple[dict[str, Any], dict[str, str]]:

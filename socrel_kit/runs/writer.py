@@ -20,6 +20,7 @@ from socrel_kit.data.duplicates import identify
 from socrel_kit.data.scenes import Data
 from socrel_kit.models import count_trainable, recipe_of
 from socrel_kit.runs.folder import FORMAT, annotations_hash, data_fingerprints, open_run, users_code
+from socrel_kit.runs.migrations import migrate_checkpoint
 from socrel_kit.runs.seen import seen_record
 from socrel_kit.settings import MACHINE_SETTINGS, Config
 from socrel_kit.util import distributed
@@ -136,7 +137,7 @@ class RunWriter:
         for temporary in path.parent.glob(".????????-*"):  # left by a write that was killed
             temporary.unlink(missing_ok=True)
         try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            checkpoint = migrate_checkpoint(torch.load(path, map_location="cpu", weights_only=True))
         except FileNotFoundError:
             if path.with_name("model.safetensors").exists():
                 raise UserError(

@@ -12,8 +12,8 @@ MAX_PAIRS = 4000  # to cross-validate on; the best L2 strength hardly depends on
 
 
 @dataclass
-class Examples:
-    """Labelled pairs, photo by photo."""
+class LabelledPairs:
+    """The training set of a linear classifier, photo by photo."""
 
     features: list[Tensor]  # in chunks of (some pairs, features), since a copy of all is large
     prior: Tensor  # (pairs, C), added to the logits
@@ -25,11 +25,11 @@ class Examples:
         scores = torch.cat([weight @ x.T for x in self.features], dim=1)  # faster than x @ weight.T
         return regularised_loss(scores.T + bias + self.prior, self.labels, self.weights, weight, l2)
 
-    def subset(self, keep: Tensor) -> "Examples":
+    def subset(self, keep: Tensor) -> "LabelledPairs":
         masks = keep.split([len(x) for x in self.features])
         features = torch.cat([x[mask] for x, mask in zip(self.features, masks)])
         others = self.prior, self.labels, self.weights, self.photo
-        return Examples([features], *(x[keep] for x in others))
+        return LabelledPairs([features], *(x[keep] for x in others))
 
 
 def regularised_loss(
@@ -43,20 +43,20 @@ def regularised_loss(
 
 @torch.enable_grad()
 def solve(
-    examples: Examples, l2: float, iterations: int, start: Sequence[Tensor] | None = None
+    pairs: LabelledPairs, l2: float, iterations: int, start: Sequence[Tensor] | None = None
 ) -> tuple[Tensor, Tensor, float]:
     """The best weight (C, features) and bias (C,), and their loss. The L2 strength is divided by
     the number of photos, so that it matters less on a larger dataset."""
-    classes, features = examples.prior.shape[1], examples.features[0].shape[1]
+    classes, features = pairs.prior.shape[1], pairs.features[0].shape[1]
     start = start or (torch.zeros(classes, features), torch.zeros(classes))
     weight, bias = (x.clone().requires_grad_() for x in start)
-    l2 /= len(examples.photo.unique())
+    l2 /= len(pairs.photo.unique())
     options: dict = dict(history_size=20, tolerance_change=1e-7, line_search_fn="strong_wolfe")
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=iterations, **options)
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss = examples.loss(weight, bias, l2)
+        loss = pairs.loss(weight, bias, l2)
         loss.backward()
         return loss
 
@@ -64,23 +64,23 @@ def solve(
     return weight.detach(), bias.detach(), closure().item()
 
 
-def choose_l2(examples: Examples, strengths: Sequence[float]) -> float:
+def choose_l2(pairs: LabelledPairs, strengths: Sequence[float]) -> float:
     """The L2 strength with the lowest held-out loss, by cross-validation over photos."""
     strengths = sorted(strengths, reverse=True)
-    if len(strengths) == 1 or len(examples.photo.unique()) < 2 * FOLDS:
+    if len(strengths) == 1 or len(pairs.photo.unique()) < 2 * FOLDS:
         return strengths[len(strengths) // 2]
-    examples = examples.subset(torch.arange(len(examples.labels)) < MAX_PAIRS)
-    [x] = examples.features
+    pairs = pairs.subset(torch.arange(len(pairs.labels)) < MAX_PAIRS)
+    [x] = pairs.features
     if len(x) < x.shape[1]:
         # The solution depends only on the Gram matrix, which its narrower Cholesky factor shares.
         gram = (x @ x.T).double()
         gram.diagonal().add_(1e-3 * gram.diagonal().mean() + 1e-9)  # to stay positive definite
-        examples.features = [torch.linalg.cholesky(gram).float().contiguous()]
+        pairs.features = [torch.linalg.cholesky(gram).float().contiguous()]
     losses = torch.zeros(len(strengths))
     for fold in range(FOLDS):
-        is_held_out = examples.photo % FOLDS == fold
-        train = examples.subset(~is_held_out)
-        held_out = examples.subset(is_held_out & torch.isin(examples.labels, train.labels))
+        is_held_out = pairs.photo % FOLDS == fold
+        train = pairs.subset(~is_held_out)
+        held_out = pairs.subset(is_held_out & torch.isin(pairs.labels, train.labels))
         start = None
         for n, l2 in enumerate(strengths if len(train.labels) else []):
             start = solve(train, l2, 20, start)[:2]  # warm-started, so a few iterations suffice

@@ -93,7 +93,7 @@ def test_an_interrupted_download_keeps_what_it_finished(server, tmp_path, capsys
     server.broken, server.asked = set(), []
     data_prep.main(command(tmp_path))
     assert set(server.asked) == {"record", *server.files} - finished
-    assert len(data_prep.validated(data_prep.read("pisc", tmp_path), "pisc").scenes) == 3
+    assert len(data_prep.require_valid(data_prep.read("pisc", tmp_path), "pisc").scenes) == 3
 
     server.asked = []
     for part in tmp_path.glob("images-*"):
@@ -110,7 +110,9 @@ def test_files_fetched_by_hand_are_only_unpacked(server, tmp_path, capsys):
     (tmp_path / "images-01").write_bytes(server.files["images-01"])
     data_prep.main(command(tmp_path))
     assert server.asked == [] and data_prep.has_all_of_pisc(tmp_path)
-    data_prep.validated(data_prep.read("pisc", tmp_path), "pisc")  # and no photo was left damaged
+    data_prep.require_valid(
+        data_prep.read("pisc", tmp_path), "pisc"
+    )  # and no photo was left damaged
 
 
 def test_the_disk_is_checked_first(server, tmp_path, capsys, monkeypatch):

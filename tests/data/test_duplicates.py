@@ -75,7 +75,7 @@ def test_different_pictures_raise_no_alarm():
 
 
 def test_the_published_duplicates_are_counted_and_no_other_photo_is(real):
-    data = data_prep.validated(data_prep.read("pisc", real / "pisc-sample", "coarse"), "pisc")
+    data = data_prep.require_valid(data_prep.read("pisc", real / "pisc-sample", "coarse"), "pisc")
     groups = [[x.name for x in group] for group in duplicates.group_duplicates(data.scenes)]
     assert [sorted(names) for names in groups if len(names) > 1] == [["11953.jpg", "12252.jpg"]]
     trained = data.splits["train"][0]
@@ -83,7 +83,9 @@ def test_the_published_duplicates_are_counted_and_no_other_photo_is(real):
         Scene("again.jpg", trained.source, trained.boxes, trained.labels, trained.annotated_size)
     )
     before = len(data.duplicates["test"])
-    assert data_prep.counts(data_prep.validated(data, "pisc"))["test"]["duplicates"] == before + 1
+    assert (
+        data_prep.counts(data_prep.require_valid(data, "pisc"))["test"]["duplicates"] == before + 1
+    )
 
 
 @pytest.fixture
@@ -95,7 +97,7 @@ def table(tmp_path):
 
 
 def check(table):
-    return data_prep.validated(read_table(table), table.name)
+    return data_prep.require_valid(read_table(table), table.name)
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

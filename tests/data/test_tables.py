@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
 
 
 def content(path, **options):
-    data = data_prep.validated(read_table(path, **options), path.name)
+    data = data_prep.require_valid(read_table(path, **options), path.name)
     scenes = {k: [(x.name, x.boxes, x.labels) for x in v] for k, v in data.splits.items()}
     return [name.lower() for name in data.classes], scenes
 
