@@ -1,13 +1,14 @@
 """Annotation files and photos -> checked scenes. docs/data.md describes the formats.
 
 python data_prep.py check --data pisc --root data/pisc
-python data_prep.py download --data pisc
+python data_prep.py download --data pisc --annotations-only
 python data_prep.py label photos/ --out pairs.csv
 """
 
 import json
 import os
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatch
@@ -43,6 +44,11 @@ PIPA_DOMAINS = {
         "band members", "dance team members", "sport team members", "colleagues",
     ],
 }  # fmt: skip
+PIPA_PHOTOS = """PIPA's photos (12.8 GB) have no official host.
+The README of https://github.com/verlab/Structural_Reasoning_SRR links a Google Drive folder with
+four archives of them. Otherwise, crawler.py of https://github.com/coallaoh/PIPA_dataset fetches
+those that are still on Flickr. Put them anywhere below the annotations' folder, such as:
+  {root}/images/<album>_<photo>.jpg"""
 DOWNLOADS = {
     "pisc": """To download and unpack PISC (7.3 GB, and as much again unpacked), run:
   python data_prep.py download --data pisc --root {root}
@@ -54,18 +60,19 @@ It should end as:
   {root}/relationship.json and relationship_split/   (--level fine)
   {root}/domain.json and domain_split/               (--level coarse)
   {root}/image/00000.jpg ...""",
-    "pipa": """Download PIPA's three parts into this layout:
-  {root}/all_data.txt
-      head boxes, from https://github.com/coallaoh/PIPA_dataset
-  {root}/annotator_consistency3(used in our paper)/single_body1_train_16.txt ...
-      labels, from the Max Planck Institute for Informatics' "Social Relation Recognition" page
-  {root}/images/<album>_<photo>.jpg
-      photos, linked from the README of https://github.com/verlab/Structural_Reasoning_SRR""",
+    "pipa": """To download PIPA's annotations (7 MB), run:
+  python data_prep.py download --data pipa --root {root}
+"""
+    + PIPA_PHOTOS,
 }
+WITHOUT_PHOTOS = """With no photos, you can train on the boxes alone:
+  python data_prep.py download --data {name} --annotations-only --root {root}
+  python train.py --model trgat-boxes --data {name} --root {root}
+Or start with no download: --data toy"""
 
 
 def how_to_get(name: str, root: Path) -> str:
-    return f"{DOWNLOADS[name].format(root=root)}\nOr start with no download: --data toy"
+    return f"{DOWNLOADS[name]}\n{WITHOUT_PHOTOS}".format(name=name, root=shlex.quote(str(root)))
 
 
 class Folder:
@@ -88,9 +95,10 @@ class Folder:
             for path in self.others:
                 if fnmatch(path.as_posix().lower(), f"*{pattern}"):
                     return path
-        raise UserError(
-            f"found no {patterns[0]} in {self.root}.\n{how_to_get(self.name, self.root)}"
-        )
+        problem = f"found no {patterns[0]} in {self.root}."
+        if patterns[0].startswith("domain_split"):
+            problem += " The coarse level's split is only in the whole download."
+        raise UserError(f"{problem}\n{how_to_get(self.name, self.root)}")
 
     def photo(self, stem: str, usual_folder: str) -> Path:
         return Path(self.photos.get(stem) or f"{self.root}/{usual_folder}/{stem}.jpg")
@@ -296,9 +304,10 @@ def require_valid(
     skip_missing: bool = False,
     allow_duplicates: bool = False,
     use_cache: bool = True,
+    needs_photos: bool = True,
 ) -> Data:
     """The data, once it is fit to use. Otherwise one error that lists every mistake."""
-    missing = [scene for scene in data.scenes if scene.missing]
+    missing = [scene for scene in data.scenes if needs_photos and scene.missing]
     total, absent = len(data.scenes), []
     if missing and len(missing) == total and name in DOWNLOADS:
         folder = Path(root or f"data/{name}")
@@ -313,6 +322,11 @@ def require_valid(
             f"{len(missing)} of {total} photos are missing. Check --root, "
             "or pass --skip-missing to use those that are there."
         ]
+    if not needs_photos and name in DOWNLOADS:
+        # Opening them all would take longer than the training. The test photos are identified, if
+        # they are there, so that --compare can put this run beside those that read pixels.
+        for scene in data.splits.get("train", []) + data.splits.get("val", []):
+            scene.source = Path()
     raise_problems(absent + find_problems(data, name, allow_duplicates, use_cache))
     return data
 
@@ -331,9 +345,12 @@ def load(
         return data
     if len(data.classes) == 1 and "train" in splits:
         data.problems.append(f"{config.data}: every pair has the same relation; a model needs two.")
-    require_valid(
-        data, config.data, config.root, config.skip_missing, rules.allows_duplicates, use_cache
-    )
+    from socrel_kit.models import recipe_of  # it imports torch, which is slow
+
+    needs_sizes = config.frame == "photo" and not all(x.annotated_size for x in data.scenes)
+    needs_photos = needs_sizes or recipe_of(config.model).cls.reads_pixels(config)
+    options = config.skip_missing, rules.allows_duplicates, use_cache, needs_photos
+    require_valid(data, config.data, config.root, *options)
     if config.memory == "objects":
         from socrel_kit.pretrained.cache import DiskCache
         from socrel_kit.pretrained.detector import Detector
@@ -392,14 +409,22 @@ def has_all_of_pisc(root: Path) -> bool:
         return False
 
 
-def download_pisc(root: Path) -> None:
-    if (root / downloads.UNFINISHED).exists() or not has_all_of_pisc(root):
+def download_dataset(name: str, root: Path, annotations_only: bool) -> None:
+    if annotations_only or name == "pipa":  # whose photos have no host to fetch them from
+        downloads.fetch_annotations(name, root)
+    elif (root / downloads.UNFINISHED).exists() or not has_all_of_pisc(root):
         try:
             downloads.download_pisc(root)
         except UserError as error:
-            raise UserError(f"{error}\n{how_to_get('pisc', root)}") from None
-    check("pisc", str(root))
-    print(f"PISC is in {root}. Its images-0* files, if there, may now be deleted.")
+            raise UserError(f"{error}\n{how_to_get(name, root)}") from None
+    check(name, str(root))
+    where = shlex.quote(str(root))
+    if annotations_only:
+        print(f"Next: python train.py --model trgat-boxes --data {name} --root {where}")
+    elif name == "pipa":
+        print(f"The annotations are in place. {PIPA_PHOTOS.format(root=where)}")
+    else:
+        print(f"PISC is in {root}. Its images-0* files, if there, may now be deleted.")
 
 
 def download_weights_and_examples() -> None:
@@ -441,9 +466,10 @@ def main(argv: list[str] | None) -> None:
 
         start_table(Path(args.photos), Path(args.out), args.min_size)
     elif args.data:
-        download_pisc(Path(args.root or "data/pisc").expanduser())
-    elif args.root:
-        raise UserError("--root is a dataset's folder. Add --data pisc.")
+        root = Path(args.root or f"data/{args.data}").expanduser()
+        download_dataset(args.data, root, args.annotations_only)
+    elif args.root or args.annotations_only:
+        raise UserError("--root and --annotations-only are for a dataset. Add --data pisc or pipa.")
     else:
         download_weights_and_examples()
 

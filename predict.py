@@ -32,9 +32,10 @@ from socrel_kit.inference.predictions import Prediction, check_drawing
 from socrel_kit.pretrained.cache import DiskCache
 from socrel_kit.pretrained.corpora import without_offensive
 from socrel_kit.pretrained.detector import Detector
-from socrel_kit.runs.folder import TRAINED, load_model, locate
+from socrel_kit.runs.folder import load_model, locate
 from socrel_kit.util.devices import pick_device
 from socrel_kit.util.errors import UserError, note, raise_problems
+from socrel_kit.util.files import TRAINED
 
 DEFAULT = "socrel-pisc"
 ZERO_SHOT = (

@@ -102,6 +102,7 @@ class Settings:
     class_last: bool = False  # the class sentence ends the prompt, so the classes share a prefix
     clip_scale: bool = True  # multiply Eq. 13 by CLIP's logit scale...
     max_scale: float = 100.0  # ...or by this, if that is less
+    probe_first: bool = False  # not in the paper: see ConSoR.add_classifier
 
 
 def to_device(x: Tensor, device: torch.device | str) -> Tensor:
@@ -136,6 +137,7 @@ class Graph:
         pair_of[pairs] = torch.arange(len(pairs))
         pair_of[reverse[pairs]] = torch.arange(len(pairs))
 
+        self.num_people = sum(sizes)  # P
         self.is_person = to_device(is_person, device)
         self.is_edge = to_device(is_edge, device)
         # Indexing a dense tensor with these packs it: dense[person_at] is (P, ...).
@@ -151,11 +153,9 @@ class Graph:
 
     @cached_property
     def is_triangle(self) -> Tensor:
-        """(B, j, i, k): true where k is a third person for the edge j -> i."""
-        ji = self.is_edge[:, :, :, None]
-        jk = self.is_edge[:, :, None, :]
-        ik = self.is_edge[:, None, :, :]
-        return ji & jk & ik
+        """(E, k): true where k is a third person for the edge j -> i."""
+        photo, j, i = self.edge_at
+        return self.is_edge[photo, j] & self.is_edge[photo, i]
 
     def dense_people(self, x: Tensor) -> Tensor:
         """(P, ...) -> (B, N, ...), with zeros for padding."""
@@ -181,6 +181,10 @@ class Batch:
     images: list[Tensor]  # B of (3, height, width), uint8, on the CPU until a backbone takes them
     boxes: list[Tensor]  # B of (n, 4): x1, y1, x2, y2 of each person, as fractions of the photo
     objects: list[Tensor] = field(default_factory=list)  # a detector's boxes, for one ablation
+    aspect_ratios: list[float] = field(default_factory=list)  # width / height, before any resizing
+
+    def __post_init__(self) -> None:
+        self.aspect_ratios = self.aspect_ratios or [x.shape[2] / x.shape[1] for x in self.images]
 
     @cached_property
     def graph(self) -> Graph:
@@ -189,7 +193,7 @@ class Batch:
     def to(self, device: torch.device | str) -> "Batch":
         boxes = [to_device(x, device) for x in self.boxes]
         objects = [to_device(x, device) for x in self.objects]
-        return Batch(self.images, boxes, objects)
+        return Batch(self.images, boxes, objects, self.aspect_ratios)
 
 
 @dataclass
@@ -247,6 +251,11 @@ class Model(nn.Module):
     def problems(cls, s: Any) -> list[str]:
         """An error message for each way in which its settings contradict each other."""
         return []
+
+    @classmethod
+    def reads_pixels(cls, s: Any) -> bool:
+        """If not, its batches hold no images, and it can be trained without the photos."""
+        return True
 
     @classmethod
     def views(cls, s: Any) -> int:
@@ -596,8 +605,7 @@ def softmax_over_senders(scores: Tensor, graph: Graph) -> Tensor:
 
 def sum_over_senders(messages: Tensor, graph: Graph) -> Tensor:
     """(E, D) -> (P, D): the sum of each node's incoming messages."""
-    num_nodes = len(graph.person_at[0])
-    sums = messages.new_zeros(num_nodes, messages.shape[1])
+    sums = messages.new_zeros(graph.num_people, messages.shape[1])
     return sums.index_add_(0, graph.target, messages)
 
 
@@ -629,6 +637,27 @@ class NodeEdgeStep(nn.Module):
         return F.leaky_relu(self.f_E(torch.cat([ends, edges], dim=1)))  # TRGAT Eq. 6
 
 
+def spread(x: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """(n, width) -> (*shape, width): zeros, with x in these rows of the flattened shape."""
+    dense = x.new_zeros(math.prod(shape), x.shape[1])
+    return dense.index_copy_(0, rows, x).unflatten(0, shape)
+
+
+def sum_over_paths(beta: Tensor, edges: Tensor, end: Tensor, other: Tensor, P: int) -> Tensor:
+    """For each edge, Σ_k β_k times the edge between k and one of its ends: -> (E, D).
+
+    All the edges at one person weight the same N edges, so this is one matrix product for each
+    person and head. end, (E,), is that person, and other is the far end's number in its photo.
+    """
+    E, N, H = beta.shape
+    heads = torch.arange(H, device=beta.device)
+    rows = ((end[:, None] * H + heads) * N + other[:, None]).flatten()  # (E * H,)
+    slices = edges.reshape(E * H, edges.shape[1] // H)  # each head has its own slice of an edge
+    weights = spread(beta.mT.reshape(E * H, N), rows, (P, H, N))  # (P, H, other, k)
+    sums = weights @ spread(slices, rows, (P, H, N))  # (P, H, other, D / H)
+    return sums.flatten(0, 2).index_select(0, rows).view(edges.shape)
+
+
 class TriangleStep(nn.Module):
     """The second half of a layer: each edge j -> i attends to the two-hop paths j -> k -> i."""
 
@@ -638,28 +667,22 @@ class TriangleStep(nn.Module):
         self.f_TR = kaiming_linear(3 * dim, dim)
 
     def attend(self, edges: Tensor, graph: Graph) -> Tensor:
-        """β_jki, the attention of the edge j -> i to node k: (E, D) -> (B, j, i, k, H)."""
+        """β_jki, the attention of the edge j -> i to node k: (E, D) -> (E, k, H)."""
         # The paper scores f_TRA(E_jk ‖ E_ki ‖ E_ji). f_TRA is linear, so that is the sum of three
         # scores, one for each edge, and no vector of 3 * D need be built for every triangle.
+        photo, j, i = graph.edge_at
         w_jk, w_ki, w_ji = self.f_TRA.weight.chunk(3, dim=1)  # each (H, D)
-        jk = graph.dense_edges(edges @ w_jk.T)  # (B, j, k, H)
-        ki = graph.dense_edges(edges @ w_ki.T)  # (B, k, i, H)
-        ji = graph.dense_edges(edges @ w_ji.T)  # (B, j, i, H)
-        jk = jk[:, :, None, :]  # (B, j, 1, k, H)
-        ki = ki.transpose(1, 2)[:, None, :, :]  # (B, 1, i, k, H)
-        ji = ji[:, :, :, None]  # (B, j, i, 1, H)
-        scores = jk + ki + ji + self.f_TRA.bias  # (B, j, i, k, H)
-        mask = graph.is_triangle[..., None]
-        return masked_softmax(F.leaky_relu(scores), mask, dim=3)  # TRGAT Eq. 7
+        jk = graph.dense_edges(edges @ w_jk.T)[photo, j, :]  # (E, k, H)
+        ki = graph.dense_edges(edges @ w_ki.T)[photo, :, i]  # (E, k, H)
+        ji = edges @ w_ji.T + self.f_TRA.bias  # (E, H)
+        scores = F.leaky_relu(jk + ki + ji[:, None])  # (E, k, H)
+        return masked_softmax(scores, graph.is_triangle[..., None], dim=1)  # TRGAT Eq. 7
 
     def update_edges(self, edges: Tensor, beta: Tensor, graph: Graph) -> Tensor:
         """E''_ji, from the two edges of each path: -> (E, D). With two people, both sums are 0."""
-        heads = beta.shape[-1]
-        dense = graph.dense_edges(edges.unflatten(1, (heads, -1)))  # (B, N, N, H, D / H)
-        jk = torch.einsum("bjikh,bjkhd->bjihd", beta, dense)  # Σ_k β_jki E_jk
-        ki = torch.einsum("bjikh,bkihd->bjihd", beta, dense)  # Σ_k β_jki E_ki
-        jk = jk[graph.edge_at].flatten(1)  # (E, D)
-        ki = ki[graph.edge_at].flatten(1)  # (E, D)
+        _, j, i = graph.edge_at
+        jk = sum_over_paths(beta, edges, graph.source, i, graph.num_people)  # Σ_k β_jki E_jk
+        ki = sum_over_paths(beta, edges, graph.target, j, graph.num_people)  # Σ_k β_jki E_ki
         return F.leaky_relu(self.f_TR(torch.cat([jk, ki, edges], dim=1)))  # TRGAT Eq. 8
 
 
@@ -680,7 +703,7 @@ class TRGATLayer(nn.Module):
             return new_nodes, edges, {"alpha": alpha}
         beta = self.triangle.attend(edges, graph)
         edges = self.triangle.update_edges(edges, beta, graph)
-        return new_nodes, edges, {"alpha": alpha, "beta": beta}
+        return new_nodes, edges, {"alpha": alpha, "beta": graph.dense_edges(beta)}
 
 
 class Reasoner(nn.Module):
@@ -764,6 +787,8 @@ class ConSoR(Model):
     5. An edge's logits are its cosine similarities with its photo's prompts.
     """
 
+    class_embeddings: Tensor
+
     def __init__(
         self,
         s: Settings,
@@ -809,7 +834,8 @@ class ConSoR(Model):
             all_words.append(words)
             trees.append(self.encoders.tokenize(self.prompts.build(words)))  # one for each class
         hidden_states = self.encoders.encode_texts(trees)  # B of (5, T, width)
-        return self.msat.adapt_text(hidden_states, [paths for _, paths in trees]), all_words
+        prompts = self.msat.adapt_text(hidden_states, [paths for _, paths in trees])
+        return prompts + self.class_embeddings, all_words  # those are 0 in the paper
 
     def logit_scale(self) -> Tensor | float:
         """The paper has none, but a softmax over bare cosines can never be confident."""
@@ -842,6 +868,10 @@ class ConSoR(Model):
             clip = self.chooser = zoo.clip(s)
         corpora = zoo.corpora() if corpora is None else corpora
         self.prompts = SocialPrompts(s, clip, classes, corpora)
+        # With probe_first, training starts by setting these to the weights of a linear probe, so
+        # that the adapter's prompts are only a correction to them.
+        shape = (len(classes), self.encoders.r) if s.probe_first else ()
+        self.register_buffer("class_embeddings", torch.zeros(shape), persistent=s.probe_first)
 
     def classify(
         self, edges: Tensor, image_embeddings: Tensor, batch: Batch
@@ -855,7 +885,7 @@ class ConSoR(Model):
     @classmethod
     def reads(cls, s: Any) -> set[str]:
         names = {"pretrained", "finetune", "clip", "clip_weights", "side", "classifier"}
-        names |= {"interpersonal", "contextual", "global_fusion", "gentle_start"}
+        names |= {"interpersonal", "contextual", "global_fusion", "gentle_start", "probe_first"}
         if adapts_image(s) or adapts_text(s):
             names |= {"side_dim", "side_heads", "fusion", "gate_tau"}
         if s.interpersonal or s.contextual:

@@ -31,6 +31,7 @@ from socrel_kit.data.loader import Loader
 from socrel_kit.data.scenes import Data, Scene
 from socrel_kit.evaluation import compare, metrics, paper_report, report
 from socrel_kit.evaluation.evaluate import NOT_FINITE, Result, evaluate, evaluate_run, validate
+from socrel_kit.pretrained.init import init_from_linear_probe
 from socrel_kit.runs import forecast, sweep
 from socrel_kit.runs.writer import RunWriter, default_folder, resolve_run, writing
 from socrel_kit.settings import Config
@@ -212,9 +213,12 @@ def train_model(
     if not history:
         scenes = sorted(data.splits["train"], key=lambda scene: scene.name)
         random.Random(0).shuffle(scenes)
-        batches = loader(loader.batched(scenes), "preparing")
-        with batches, devices.seeded(config.seed, loader.device):
-            checkpoint["prepared"] = model.eval().prepare(batches)
+        batches = loader.batched(scenes)
+        with devices.seeded(config.seed, loader.device):
+            if config.probe_first and isinstance(model, socrel.ConSoR):
+                init_from_linear_probe(model.eval(), data.classes, loader(batches, "linear probe"))
+            with loader(batches, "preparing") as progress:
+                checkpoint["prepared"] = model.eval().prepare(progress)
 
     if model.takes_steps(config) and models.count_trainable(model):
         train_epochs(model, config, data, loader, checkpoint, on_epoch_end)

@@ -1,8 +1,8 @@
 """Time each case beside its baseline. docs/results.md has the method and the figures.
 
     python scripts/bench.py [--json] [--device cuda] [--amp] [--random] [--operations] [CASE ...]
-    python scripts/bench.py --commands PISC [CASE ...]    # whole commands; see bench_commands.py
-    python scripts/bench.py --costs PISC [MODEL ...]      # the time and disk of full-size runs
+    python scripts/bench.py --commands SAMPLE ANNOTATIONS [CASE ...]    # see bench_commands.py
+    python scripts/bench.py --costs SAMPLE [MODEL ...]    # the time and disk of full-size runs
 
 Each side of a case runs in a process of its own, so that its peak memory is its own.
 """
@@ -25,6 +25,7 @@ from unittest.mock import patch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import bench_commands
+import matmuls
 import open_clip
 import padded
 import psutil
@@ -43,6 +44,7 @@ from socrel_kit.data.scenes import SPLITS, Data, Scene
 from socrel_kit.data.toy import toy_scene
 from socrel_kit.evaluation.evaluate import predict_logits
 from socrel_kit.models import MODELS, make_loader
+from socrel_kit.pretrained import zoo
 from socrel_kit.pretrained.corpora import load_corpora
 from socrel_kit.pretrained.zoo import CachingZoo
 from socrel_kit.runs.forecast import describe_cost, estimate_cost
@@ -59,11 +61,21 @@ def group_sizes(count, seed=0):
     return random.Random(seed).choices(list(GROUPS), list(GROUPS.values()), k=count)
 
 
+def random_scene(name, path, people, shape=SHAPES[0], classes=6):
+    rng, (w, h) = random.Random(name), shape
+    corners = [(rng.uniform(0, 0.7 * w), rng.uniform(0, 0.4 * h)) for _ in range(people)]
+    scene = Scene(name, path, [(x, y, x + 0.3 * w, y + 0.6 * h) for x, y in corners])
+    scene.annotated_size = shape
+    scene.labels = {pair: rng.randrange(classes) for pair in scene.pairs}
+    return scene
+
+
 class Bench:
     """One side of one case. A case gives its seconds, and numbers that both sides must share."""
 
-    def __init__(self, ours, args, folder):
-        self.ours = ours
+    def __init__(self, side, args, folder):
+        self.ours = side != "baseline"
+        self.only_matmuls = side == "matmuls"
         self.args = args
         self.folder = folder
         self.device = pick_device(args.device)
@@ -83,6 +95,8 @@ class Bench:
                 work()
             return counter.get_total_flops() / 1e9
         wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
+        if self.only_matmuls:
+            return matmuls.matmul_seconds(work, wait)
         wait()
         began = time.perf_counter()
         work()
@@ -91,21 +105,22 @@ class Bench:
 
     def scenes(self, sizes, classes=6):
         """JPEG files in PISC's common shapes, with random boxes and labels."""
-        rng, scenes = random.Random(0), []
+        scenes = []
         for n, people in enumerate(sizes):
-            (w, h), path = SHAPES[n % len(SHAPES)], self.folder / f"{n}.jpg"
-            toy_scene(str(n)).open()[0].resize((w, h)).save(path)
-            corners = [(rng.uniform(0, 0.7 * w), rng.uniform(0, 0.4 * h)) for _ in range(people)]
-            scenes.append(
-                Scene(path.name, path, [(x, y, x + 0.3 * w, y + 0.6 * h) for x, y in corners])
-            )
-            scenes[-1].labels = {pair: rng.randrange(classes) for pair in scenes[-1].pairs}
+            shape, path = SHAPES[n % len(SHAPES)], self.folder / f"{n}.jpg"
+            toy_scene(str(n)).open()[0].resize(shape).save(path)
+            scenes.append(random_scene(path.name, path, people, shape, classes))
         return scenes
 
     def model(self, config, classes, literal=None):
-        model = models.build(config, CLASSES[classes], self.device, models.make_cache(config))
-        if not self.ours:
-            model.forward = partial(literal, model)
+        build = partial(
+            models.build, config, CLASSES[classes], self.device, models.make_cache(config)
+        )
+        if self.ours:
+            return build()
+        with patch.object(zoo, "fold_batch_norms"):
+            model = build()
+        model.forward = partial(literal, model)
         return model
 
     def graph_layers(self):
@@ -129,11 +144,20 @@ class Bench:
         logits = step(99)
         return self.seconds(lambda: [step(seed) for seed in range(10)]), logits
 
+    def triangles(self):
+        """An epoch of trgat-boxes on 6,000 random photos. The baseline has no triangles."""
+        config = configure("trgat-boxes", "pisc", device=self.args.device, epochs=1)
+        config.triangles = self.ours
+        scenes = [random_scene(str(n), None, size) for n, size in enumerate(group_sizes(6000))]
+        model = models.build(config, CLASSES[6], self.device)
+        self.epochs(model, config, scenes[:500], 6)  # to warm up
+        return self.epochs(model, config, scenes, 6)[0], None
+
     def trgat_step(self):
-        """Two views of three photos; the paper's batch would only take longer. As a competent
+        """Two views of two photos; the paper's batch would only take longer. As a competent
         reader would have it, the photos are all landscape, a step has one scale, and neither side
         computes activations twice."""
-        scenes = [self.scenes(group_sizes(5))[n] for n in (0, 1, 4)]
+        scenes = self.scenes(group_sizes(2))
         config = self.config("trgat", pretrained=False, recompute=False)
         model = self.model(config, 6, padded.trgat).train()
         optimizer = train.configure_optimizer(list(model.parameters()), config)
@@ -154,6 +178,7 @@ class Bench:
         ]
         loss = step(squares)  # no padding, so both sides must agree
         views = [load_resized(scene, 720) for scene in scenes]
+        step(views)  # a first step also pays for memory that the process has never touched
         return self.seconds(lambda: step(views)), loss
 
     def consor(self, classes, photos, **settings):
@@ -164,7 +189,10 @@ class Bench:
         return model, config, scenes
 
     def consor_epochs(self, classes, class_last):
-        model, config, scenes = self.consor(classes, 16, class_last=class_last)
+        return self.epochs(*self.consor(classes, 16, class_last=class_last), classes)
+
+    def epochs(self, model, config, scenes, classes):
+        """The seconds of the real training loop, without validation, and its first epoch's loss."""
         data, checkpoint = Data(CLASSES[classes], {"train": scenes}), {"history": []}
         args = model, config, data, make_loader(config), checkpoint, lambda _: None
         with patch.object(train, "validate", lambda *_: {"mAP": None, "accuracy": None}):
@@ -217,18 +245,23 @@ class Bench:
         return self.seconds(lambda: predict_logits(model, scenes[1:], loader)) / (len(scenes) - 1)
 
 
-CASES = {  # name: the method and its arguments, and the target
-    "graph-layers": (["graph_layers"], 6),
-    "trgat-step": (["trgat_step"], 2),
-    "consor-6-classes": (["consor_epochs", 6, False], 4),
-    "consor-16-classes-class-last": (["consor_epochs", 16, True], 8),
-    "word-lists": (["embed_words"], 6),
-    "consor-predict-b32": (["new_photos", "ViT-B-32"], 2),
-    "consor-predict-b16": (["new_photos", "ViT-B-16"], None),
+CASES = {  # name: the method and its arguments
+    "graph-layers": ["graph_layers"],
+    "trgat-step": ["trgat_step"],
+    "consor-6-classes": ["consor_epochs", 6, False],
+    "consor-16-classes-class-last": ["consor_epochs", 16, True],
+    "word-lists": ["embed_words"],
+    "consor-predict-b32": ["new_photos", "ViT-B-32"],
+    "consor-predict-b16": ["new_photos", "ViT-B-16"],
+    "triangles": ["triangles"],
 }
+# The least ratio of the baseline's time to ours. For the cases with none, the baseline's operation
+# count is too near to ours, and the target is to take at most 1.25 times the matrix products' time.
+TARGETS = {"consor-16-classes-class-last": 8, "word-lists": 6, "consor-predict-b32": 2}
+TARGETS |= {"consor-predict-b16": None, "triangles": 0.5}
 
 
-def one_side(call, ours, args):
+def one_side(call, side, args):
     """In a fresh process: the seconds, the numbers to compare, and the peak memory in GB."""
     peak, me = [0], psutil.Process()
 
@@ -240,27 +273,29 @@ def one_side(call, ours, args):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SOCREL_CACHE"] = folder
-        bench = Bench(ours, args, Path(folder))
+        bench = Bench(side, args, Path(folder))
         seconds, numbers = getattr(bench, call[0])(*call[1:])
     memory = torch.cuda.max_memory_allocated() if bench.device.type == "cuda" else peak[0]
     numbers = None if numbers is None else torch.as_tensor(numbers).detach().float().cpu().numpy()
     return seconds, numbers, memory / 1e9
 
 
-def measure(call, ours, args):
+def measure(call, side, args):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(one_side, call, ours, args).result()
+        return pool.submit(one_side, call, side, args).result()
 
 
 def compare(name, args):
-    call, target = CASES[name]
+    call, target = CASES[name], TARGETS.get(name)
     (ours_s, a, ours_gb), (baseline_s, b, baseline_gb) = (
-        measure(call, x, args) for x in (True, False)
+        measure(call, x, args) for x in ("ours", "baseline")
     )
     if a is not None:
         tolerance = (0.1 if args.amp else 0.002) * abs(b).max()  # the cache rounds to float16
         torch.testing.assert_close(a, b, rtol=0, atol=tolerance, msg=lambda m: f"{name}: {m}")
     times = dict(ours_s=ours_s, baseline_s=baseline_s, ratio=baseline_s / ours_s, target=target)
+    has_floor = name not in TARGETS and not args.operations
+    times["matmul_s"] = measure(call, "matmuls", args)[0] if has_floor else None
     return dict(case=name, **times, ours_gb=ours_gb, baseline_gb=baseline_gb)
 
 
@@ -289,28 +324,29 @@ def main():
     parser.add_argument("--amp", action="store_true", help="bfloat16 on both sides")
     parser.add_argument("--random", action="store_true", help="random weights: no download")
     parser.add_argument("--operations", action="store_true", help="count GFLOP, not seconds")
-    parser.add_argument("--commands", metavar="PISC", type=Path, help="instead, whole commands")
-    parser.add_argument("--costs", metavar="PISC", type=Path, help="instead, forecast full sizes")
+    parser.add_argument("--commands", nargs=2, type=Path, help="instead, whole commands")
+    parser.add_argument("--costs", metavar="SAMPLE", type=Path, help="instead, forecast full sizes")
     args = parser.parse_args()
     if args.costs:
         costs(args.costs, args.cases or list(MODELS))
     elif args.commands:
-        bench_commands.main(args.commands.absolute(), args.cases)
+        bench_commands.main(*(x.absolute() for x in args.commands), args.cases)
     elif args.crowds:
         for call in (
             ["crowd", m, n] for m in ("trgat", "consor", "socrel") for n in (2, 10, 30, 100)
         ):
-            seconds, _, memory = measure(call, True, args)
+            seconds, _, memory = measure(call, "ours", args)
             print(f"{call[1]:8}{call[2]:4} people{seconds:8.2f} s{memory:6.1f} GB", flush=True)
     elif args.json:
         print(json.dumps([compare(name, args) for name in args.cases or CASES], indent=2))
     else:
         print("GFLOP in place of seconds" if args.operations else "seconds")
-        print(f"{'case':30}     ours     baseline   ratio  target  ours, GB  baseline, GB")
+        print(f"{'case':30}     ours     baseline   ratio  target  ours, GB  baseline, GB  matmuls")
         line = "{case:30}{ours_s:9.3f}{baseline_s:13.3f}{ratio:8.1f}{target!s:>8}"
         line += "{ours_gb:10.1f}{baseline_gb:14.1f}"
         for name in args.cases or CASES:
-            print(line.format(**compare(name, args)), flush=True)
+            row = compare(name, args)
+            print(line.format(**row), f"{row['matmul_s']:8.3f}" if row["matmul_s"] else "")
 
 
 if __name__ == "__main__":

@@ -15,18 +15,13 @@ from socrel_kit.evaluation.paper_report import TABLES
 from socrel_kit.evaluation.report import number
 
 LEVELS = ["coarse", "fine"]
-OTHERS = ["socrel", "clip-zeroshot", "clip-frozen", "consor-visual", "gat gat=residual"]
-CORPORA = "full_corpora=true"  # the claims are about the paper's method
-LARGE = f"consor clip=ViT-L-14 {CORPORA}"
+OTHERS = ["socrel", "clip-zeroshot", "clip-frozen", "consor-visual"]
 ROWS = {x["title"]: x for name in ("trgat-1", "trgat-2", "consor-4") for x in TABLES[name]["rows"]}
-ROWS["ConSoR"] = ROWS["ConSoR"] | {"recipe": f"consor {CORPORA}"}
 ROWS["socrel"] = {"recipe": "socrel"}
-ROWS["residual GAT"] = {"recipe": "gat gat=residual"}
-ROWS["ConSoR on ViT-L/14"] = {"recipe": LARGE}
-SCORED = ["TRGAT-NCL", "CLIP-ZeroShot", "CLIP-Frozen", "ConSoR", "ConSoR on ViT-L/14", "socrel"]
+SCORED = ["TRGAT-NCL", "CLIP-ZeroShot", "CLIP-Frozen", "ConSoR", "socrel"]
 CLAIMS = [  # the row that should be higher, and the other
-    ("TRGAT beats GAT, both bare", "TRGAT, bare", "GAT"),
-    ("TRGAT beats a GAT with residuals", "TRGAT", "residual GAT"),
+    ("TRGAT beats a GAT with residuals", "TRGAT", "GAT with residuals"),
+    ("TRGAT beats the original GAT, which cannot tell pairs apart", "TRGAT, bare", "GAT"),
     ("TRGAT beats pairwise models", "TRGAT", "Pair CNN"),
     ("TRGAT beats GR2N", "TRGAT", "GR2N"),
     ("Triangles raise mAP", "TRGAT", "the same, no triangles"),
@@ -40,7 +35,6 @@ CLAIMS = [  # the row that should be higher, and the other
     ("ConSoR beats frozen CLIP", "ConSoR", "CLIP-Frozen"),
     ("Prompts help", "ConSoR", "ConSoR-Visual"),
     ("ConSoR beats zero-shot CLIP", "ConSoR", "CLIP-ZeroShot"),
-    ("A larger CLIP helps", "ConSoR on ViT-L/14", "ConSoR"),
     ("Ours: socrel beats TRGAT", "socrel", "TRGAT-NCL"),
     ("Ours: socrel beats ConSoR", "socrel", "ConSoR"),
 ]
@@ -50,18 +44,10 @@ def train_level(sample, out, level):
     data = ["--data", "pisc", "--root", sample, "--level", level, "--preset", "laptop"]
     seeds = ["--seed", "0", "1", "2"]
 
-    def model(recipe, *flags):
-        name, *settings = recipe.split()
-        folder = out / level / recipe.replace(" ", "_")
-        changes = ["--set", *settings] if settings else []
-        train.main(["--model", name, *changes, *data, *flags, "--out", str(folder)])
-
     for table in "trgat-1", "consor-3", "trgat-2":
-        changes = ["--set", CORPORA] if table == "consor-3" else []
-        train.main(["--table", table, *changes, *data, *seeds, "--out", str(out / level)])
-    for recipe in OTHERS:
-        model(recipe, *seeds)
-    model(LARGE, "--resume")
+        train.main(["--table", table, *data, *seeds, "--out", str(out / level)])
+    for name in OTHERS:
+        train.main(["--model", name, *data, *seeds, "--out", str(out / level / name)])
 
 
 def print_tables(out):

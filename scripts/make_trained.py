@@ -1,10 +1,11 @@
 """Make the trained models that ship in socrel_kit/trained. docs/models.md is their card.
 
-    python scripts/make_trained.py PISC [NAME ...]    # then it prints the card's table
-    python scripts/make_trained.py PISC card        # only the table
+    python scripts/make_trained.py SAMPLE ANNOTATIONS [NAME ...]    # and print the card's table
+    python scripts/make_trained.py SAMPLE ANNOTATIONS card          # only the table
 
-Each is an ordinary run on PISC's fine level, cut down to its settings, scores and weights, and to
-the signatures by which --eval knows its photos.
+SAMPLE holds some of PISC's photos in its layout, and ANNOTATIONS all of PISC's annotations. Each
+model is an ordinary run at the fine level, cut down to its settings, scores and weights, and to the
+hashes by which --eval knows its photos.
 """
 
 import json
@@ -21,25 +22,47 @@ import data_prep
 import train
 from socrel_kit import models
 from socrel_kit.config import configure
+from socrel_kit.data.splits import shuffled
 from socrel_kit.evaluation import metrics
+from socrel_kit.evaluation.compare import markdown_table
 from socrel_kit.evaluation.evaluate import evaluate
 from socrel_kit.evaluation.report import with_interval
 from socrel_kit.inference.groups import MIN_CONFIDENCE
 from socrel_kit.models import make_loader
-from socrel_kit.runs.folder import TRAINED, load_model
-from socrel_kit.util.files import write_json
+from socrel_kit.runs.folder import load_model
+from socrel_kit.util.files import TRAINED, write_json
 
+BOXES = "trgat-boxes-pisc"
 RECIPES = {
+    BOXES: {"model": "trgat-boxes"},  # first, because it is the prior of others
     "socrel-pisc": {"model": "socrel"},
     "socrel-pisc-large": {"model": "socrel", "clip": "ViT-L-14"},
-    "consor-pisc": {"model": "consor", "epochs": 6, "seed": 2},  # the best of five on validation
-    "trgat-pisc": {"model": "trgat"},
+    "consor-pisc": {"model": "consor", "box_prior": 0.5},
+    "trgat-pisc": {"model": "trgat", "contrast": 0, "lr": 2.5e-4, "box_prior": 0.5},
 }
 
 
-def make(name, root, scratch):
+def boxes_data(config, sample):
+    """PISC's training split, less every photo on which a model with this prior may be scored: those
+    of the other splits, of the sample, and of its reserved.txt. PISC has some photos under two ids,
+    so one box in common is enough to leave a photo out. 500 of the rest are for validation."""
+    data = data_prep.load(config)
+    info = "annotation_image_info.json"
+    ids = {row["id"] for row in data_prep.read_json(Path(sample, info))}
+    ids |= set(map(int, Path(sample, "reserved.txt").read_text().split()))
+    ids |= {int(Path(x.name).stem) for x in data.splits["val"] + data.splits["test"]}
+    rows = data_prep.read_json(Path(config.root, info))
+    scored = {tuple(box) for row in rows if row["id"] in ids for box in row["bbox"]}
+    scenes = shuffled([x for x in data.splits["train"] if scored.isdisjoint(x.boxes)])
+    data.splits |= {"train": scenes[500:], "val": scenes[:500]}
+    return data
+
+
+def make(name, sample, annotations, scratch):
+    root = annotations if name == BOXES else sample
     config = configure(data="pisc", root=root, preset="laptop", **RECIPES[name])
-    result = train.fit(config, scratch / name, verbose=True)
+    data = boxes_data(config, sample) if name == BOXES else None
+    result = train.fit(config, scratch / name, data=data, verbose=True)
     folder = TRAINED / name
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -79,16 +102,15 @@ def column(name, root):
     return cells
 
 
-def main(root, *names):
+def main(sample, annotations, *names):
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         for name in names or RECIPES:
             if name != "card":
-                make(name, root, Path(scratch))
-    columns = [column(name, root) for name in RECIPES]
-    print("| |", " | ".join(f"`{name}`" for name in RECIPES), "|\n" + "| --- " * 5 + "|")
-    for key in columns[0]:
-        print("|", key, "|", " | ".join(cells[key] for cells in columns), "|")
+                make(name, sample, annotations, Path(scratch))
+    columns = {f"`{name}`": column(name, sample) for name in RECIPES if name != BOXES}
+    table = {"": list(next(iter(columns.values())))}
+    print(markdown_table(table | {name: list(cells.values()) for name, cells in columns.items()}))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ def graph_layers(reasoner, nodes, edges, graph):
         edges = F.leaky_relu(f.f_E(torch.cat([ends, edges], -1)))
         legs = edges[:, :, None], edges.transpose(1, 2)[:, None], edges[:, :, :, None]
         loops = torch.cat(torch.broadcast_tensors(*legs), -1)  # (B, j, i, k, 3D)
-        beta = socrel.masked_softmax(F.leaky_relu(g.f_TRA(loops)), graph.is_triangle[..., None], 3)
+        is_triangle = graph.dense_edges(graph.is_triangle)[..., None]
+        beta = socrel.masked_softmax(F.leaky_relu(g.f_TRA(loops)), is_triangle, 3)
         detours = scale_heads(beta.tile(2), loops[..., : 2 * edges.shape[-1]]).sum(3)
         edges = F.leaky_relu(g.f_TR(torch.cat([detours, edges], -1)))
     return pair_logits(reasoner.classifier(edges), graph), nodes

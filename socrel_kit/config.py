@@ -8,7 +8,7 @@ from socrel_kit.util.devices import pick_device
 from socrel_kit.util.errors import raise_problems
 
 UNNAMED = MACHINE_SETTINGS | {"data", "level", "skip_missing", "preset", "seed"}  # in a run's name
-COMMON = UNNAMED | {"model", "toy_photos", "amp", "batch_size", "test_size"}
+COMMON = UNNAMED | {"model", "toy_photos", "amp", "batch_size", "test_size", "box_prior"}
 OPTIMISATION = {"optimizer", "lr", "weight_decay", "warmup", "clip_grad", "average"}
 OPTIMISATION |= {"epochs", "balance", "select", "settle"}
 
@@ -19,7 +19,9 @@ def settings_read(config: Config) -> set[str]:
     names = COMMON | recipe.cls.reads(config) | set(recipe.extra) | recipe.named
     if recipe.cls.takes_steps(config):
         names |= OPTIMISATION
-    if recipe.cls.views(config):
+    if not recipe.cls.reads_pixels(config):
+        names = names - {"test_size", "box_prior"} | {"frame"}
+    elif recipe.cls.views(config):
         names |= {"train_sizes", "views"}
     if recipe.cls.refit_layer(config):
         names.add("refit_epochs")
@@ -33,7 +35,10 @@ def settings_read(config: Config) -> set[str]:
 def preset_config(model: str, data: str, preset: Any) -> Config:
     """The paper's recipe for a model, then the preset's changes."""
     recipe = recipe_of(model)
-    settings = {"select": "accuracy" if data == "pipa" else "mAP"} | recipe.settings
+    settings = {"select": "accuracy" if data == "pipa" else "mAP"}
+    if data not in ("toy", "pisc"):  # only those two are annotated with their photos' sizes
+        settings["frame"] = "group"
+    settings |= recipe.settings | (recipe.pipa if data == "pipa" else {})
     if preset == "laptop":
         settings |= recipe.laptop | (recipe.toy if data == "toy" else {})
     return Config(model=model, data=data, preset=preset).replace(

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import socrel
-from socrel_kit import baselines, probe, rivals
-from socrel_kit.data.loader import Collator, Loader
+from socrel_kit import baselines, boxes, probe, rivals
+from socrel_kit.data.loader import BoxCollator, Collator, Loader
 from socrel_kit.pretrained.cache import DiskCache
 from socrel_kit.pretrained.init import init_near_identity
 from socrel_kit.pretrained.zoo import CachingZoo
@@ -35,6 +35,7 @@ class Recipe:
     settings: dict[str, Any] = field(default_factory=dict)
     laptop: dict[str, Any] = field(default_factory=dict)  # what the laptop preset changes
     toy: dict[str, Any] = field(default_factory=dict)  # and what more it changes on the toy world
+    pipa: dict[str, Any] = field(default_factory=dict)  # what changes on PIPA, in both presets
     named: set[str] = field(default_factory=set)  # the papers' settings that register was given
     plugin: dict[str, str] | None = None  # a user's class, and where it was registered
 
@@ -62,6 +63,7 @@ def register(
     like: str | None = None,
     laptop: dict[str, Any] | None = None,
     toy: dict[str, Any] | None = None,
+    pipa: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Callable[[ModelClass], ModelClass]:
     """Make a class known as --model NAME. It takes the recipe and presets of the model `like`,
@@ -82,6 +84,7 @@ def register(
         recipe = Recipe(cls, parent.settings | settings)
         recipe.laptop = inherit(parent.laptop) | (laptop or {})
         recipe.toy = inherit(parent.toy) | (toy or {})
+        recipe.pipa = inherit(parent.pipa) | (pipa or {})
         recipe.named = set(settings) & {x.name for x in fields(socrel.Settings)}
         if not issubclass(cls, parent.cls):  # it lacks the code that reads the parent's extras
             for key in inherit(parent.extra):
@@ -128,17 +131,22 @@ def build(
     try:
         with seeded(config.seed):
             model = cls(config, classes, zoo)
+            if config.gentle_start:
+                init_near_identity(model)
+            if config.box_prior:
+                boxes.add_box_prior(model, classes, config.box_prior)
     except socrel.PromptTooLong:
         longest = max(classes, key=len)
         raise UserError(f"the class name {longest!r} is too long for CLIP's prompts.") from None
-    if config.gentle_start:
-        init_near_identity(model)
     return model.to(device)
 
 
 def make_collator(config: Config) -> Collator:
-    views, with_objects = recipe_of(config.model).cls.views(config), config.memory == "objects"
-    return Collator(config.test_size, config.train_sizes, views, config.views, with_objects)
+    cls = recipe_of(config.model).cls
+    if not cls.reads_pixels(config):
+        return BoxCollator(cls.views(config), frame=config.frame)
+    sizes = config.test_size, config.train_sizes
+    return Collator(cls.views(config), *sizes, config.views, config.memory == "objects")
 
 
 def make_loader(config: Config, progress: bool = False) -> Loader:
@@ -193,26 +201,29 @@ register(
     ),
 )(rivals.TRGATOrRival)
 register(
+    "trgat-boxes", dim=64, heads=4, contrast=0.0, optimizer="adamw", lr=3e-3, weight_decay=0.02,
+    clip_grad=0.0, batch_size=96, epochs=10, balance=0.5, settle=0.85, refit_epochs=0, amp=False,
+    toy=dict(batch_size=16), pipa=dict(balance=0.0),  # class weights cost accuracy, PIPA's metric
+)(boxes.TRGATBoxes)
+register(
     "consor", finetune=False, test_size=640, epochs=6, batch_size=32, optimizer="adamw", lr=1e-4,
     weight_decay=0.05, warmup=0.0, clip_grad=0.0,
     laptop=dict(
-        batch_size=8, lr=2e-4, warmup=0.1, clip_grad=1.0, average=0.98, class_last=True,
-        cache_bits=8, gentle_start=True, max_scale=20, balance=0.5, epochs=4, settle=0.85,
+        batch_size=8, lr=6e-5, warmup=0.1, clip_grad=1.0, average=0.98, class_last=True,
+        cache_bits=8, gentle_start=True, probe_first=True, balance=0.5, epochs=3, settle=0.85,
     ),
     toy=dict(
-        clip="ViT-B-32", toy_photos=300, cache_bits=16, gentle_start=False, max_scale=100,
-        balance=0.0, epochs=6, settle=0.0,
+        clip="ViT-B-32", toy_photos=300, cache_bits=16, gentle_start=False, probe_first=False,
+        lr=2e-4, balance=0.0, epochs=6, settle=0.0,
     ),
 )(baselines.ConSoROrRival)
 for rival in "gat", "gr2n", "pairwise":
     register(rival, like="trgat", reasoning=rival, contrast=0.0)(rivals.TRGATOrRival)
-# Initialised near the identity, its linear classifier does not converge in the laptop's few epochs.
-register(
-    "consor-visual", like="consor", classifier="linear", gentle_start=False
-)(baselines.ConSoROrRival)
+register("consor-visual", like="consor", classifier="linear")(baselines.ConSoROrRival)
+# Without the global fusion, no probe on the image embedding could start it off.
 register(
     "clip-frozen", like="consor-visual", side="none", interpersonal=0, contextual=0,
-    global_fusion=False, laptop={"gentle_start": True}, toy={"gentle_start": False},
+    global_fusion=False, probe_first=False, laptop=dict(lr=2e-4, epochs=4),
 )(baselines.ConSoROrRival)
 register("clip-finetune", like="clip-frozen", finetune=True)(baselines.ConSoROrRival)
 register("clip-zeroshot", test_size=640, toy={"clip": "ViT-B-32"})(baselines.ZeroShot)

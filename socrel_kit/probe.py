@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import socrel
 from socrel import Batch, Output
-from socrel_kit.util.logistic import LabelledPairs, choose_l2, regularised_loss, solve
+from socrel_kit.util import logistic
 
 # The parts of a pair's features, in order, and the scale of each after standardisation.
 FEATURE_WEIGHTS = dict(people=1.4, heads=1.4, difference=1, photo=2, geometry=0.9, names=0.2)
@@ -88,7 +88,7 @@ class Socrel(socrel.Model):
     def forward(self, batch: Batch, explain: bool = False) -> Output:
         x = (self.features(batch) - self.mean) * self.scale
         learned, prior = x.split(self.probe.in_features, dim=1)  # the names are a fixed prior
-        return Output(self.probe(learned) + prior, weights=self.pair_weights(batch.graph))
+        return Output(self.probe(learned) + prior, weights=logistic.pair_weights(batch.graph))
 
     def features(self, batch: Batch) -> Tensor:
         """(Q, all the parts' widths). Only the pooled features are cached, since they are small."""
@@ -129,42 +129,32 @@ class Socrel(socrel.Model):
     def class_embeddings(self) -> Tensor:
         return self.clip.embed_sentences(self.sentences)  # (C, r)
 
-    def pair_weights(self, graph: socrel.Graph) -> Tensor:
-        """(Q,). The pairs of one photo are correlated, so each counts for less in a crowd."""
-        return graph.is_edge.sum((1, 2))[graph.photo_of_pair].rsqrt()
-
     def loss(self, out: Output, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
         assert out.weights is not None
         weights = out.weights if class_weights is None else out.weights * class_weights[labels]
         l2 = min(self.settings.ridge) / self.photos
-        return regularised_loss(out.logits, labels, weights, self.probe.weight, l2)
+        return logistic.regularised_loss(out.logits, labels, weights, self.probe.weight, l2)
 
     @torch.no_grad()
     def prepare(self, batches: Iterable[tuple[Batch, Tensor]]) -> dict[str, float]:
         """Standardise each feature over the training pairs, and solve for the best weights."""
-        columns, photos = [], 0
-        for batch, labels in batches:
-            photo = photos + batch.graph.photo_of_pair
-            values = self.features(batch), labels, self.pair_weights(batch.graph), photo
-            columns.append([x.cpu()[labels.cpu() >= 0] for x in values])
-            photos += len(batch.images)
-        chunks, *others = zip(*columns)
+        chunks, labels, weights, photo = logistic.collect(batches, self.features)
         pairs = sum(len(x) for x in chunks)
         mean = torch.stack([x.sum(0) for x in chunks]).sum(0) / pairs
         std = (torch.stack([(x - mean).square().sum(0) for x in chunks]).sum(0) / pairs).sqrt()
-        scale = torch.where(std > 1e-5, self.scale.cpu() / std, 0)  # a constant feature is dropped
+        scale = self.scale.cpu() * logistic.reciprocal(std)
         self.mean.copy_(mean)
         self.scale.copy_(scale)
-        self.photos.fill_(photos)
+        self.photos.fill_(len(photo.unique()))
         if not self.settings.solve:
             return {}
 
         for x in chunks:  # in place and never concatenated, since all of PISC's rows are 1.6 GB
             x.sub_(mean).mul_(scale)
         learned, prior = zip(*(x.split(self.probe.in_features, dim=1) for x in chunks))
-        labelled = LabelledPairs(list(learned), *map(torch.cat, [prior, *others]))
-        l2 = choose_l2(labelled, self.settings.ridge)
-        weight, bias, loss = solve(labelled, l2, iterations=100 * self.settings.epochs)
+        labelled = logistic.LabelledPairs(list(learned), torch.cat(prior), labels, weights, photo)
+        l2 = logistic.choose_l2(labelled, self.settings.ridge)
+        weight, bias, loss = logistic.solve(labelled, l2, iterations=100 * self.settings.epochs)
         self.probe.weight.copy_(weight)
         self.probe.bias.copy_(bias)
         return {"loss": loss, "ridge": l2}

@@ -22,6 +22,7 @@ class Config(Settings):
     encoders: Literal["clip", "vit-bert"] = "clip"
     joint_width: int = 512  # r, for ViT and BERT, which have no joint embedding space of their own
     full_corpora: bool = False  # the paper's corpora, with the words that could insult people
+    box_prior: float = 0.0  # the weight of trgat-boxes-pisc's log-probabilities in a prediction
     # Data
     data: str = "toy"
     root: str = ""
@@ -31,6 +32,7 @@ class Config(Settings):
     train_sizes: tuple[int, ...] = (600, 720, 960)  # an augmented view's possible long edges
     test_size: int = 720
     views: int = 0  # distinct augmented views of a photo, so that they can be cached; 0: no limit
+    frame: Literal["photo", "group"] = "photo"  # without pixels, what boxes are fractions of
     # Training
     seed: int = 0
     epochs: int = 12
@@ -73,7 +75,7 @@ TYPES = {x.name: x.type for x in dataclasses.fields(Config) if x.name != "extra"
 MACHINE_SETTINGS = {"device", "workers", "cache_gb", "root"}  # these may change on resuming
 MAY_BE_ZERO = {
     "seed", "epochs", "refit_epochs", "interpersonal", "contextual", "fusion", "contrast",
-    "dropout", "focal_gamma", "views", "balance", "settle",
+    "dropout", "focal_gamma", "views", "balance", "settle", "box_prior",
     "weight_decay", "warmup", "clip_grad", "average", "cache_gb",
 }  # fmt: skip
 BELOW_ONE = {"dropout", "focal_alpha", "warmup", "average", "settle"}

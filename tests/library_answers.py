@@ -55,13 +55,14 @@ def update_edges(nodes, edges, alpha, W, b):
 def triangle_weights(edges, w, b):
     step = socrel.TriangleStep(1, 1)
     with_weights(step.f_TRA, w, b)
-    return step.attend(packed(edges), socrel.Graph([len(edges)]))[0]
+    graph = socrel.Graph([len(edges)])
+    return graph.dense_edges(step.attend(packed(edges), graph))[0]
 
 
 def triangle_update(edges, beta, W, b):
     step, graph = socrel.TriangleStep(1, 1), socrel.Graph([len(edges)])
     with_weights(step.f_TR, W, b)
-    return graph.dense_edges(step.update_edges(packed(edges), beta[None], graph))[0]
+    return graph.dense_edges(step.update_edges(packed(edges), packed(beta), graph))[0]
 
 
 def count_triangles(labels, classes):

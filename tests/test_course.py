@@ -168,7 +168,8 @@ print(os.path.exists("lesson/plots.py"), os.getcwd())
 def test_a_student_is_told_and_goes_on(tmp_path):
     said = as_a_student(
         """
-import lesson, pooch
+import lesson
+from socrel_kit.util import http
 from lesson import photos
 from lesson.exercises import check
 
@@ -176,7 +177,7 @@ def unreachable(*_, **__):
     print("fetching")
     raise OSError("no network")
 
-pooch.retrieve = unreachable
+http.get = unreachable
 for name in "552821.jpg", "551126.jpg":
     photo = photos.get(name)
     assert not photo.real and photo.open()[1].shape == (len(photo.boxes), 4)

@@ -41,7 +41,7 @@ def test_installed_commands(source, tmp_path):
     here = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)})
     where = "from socrel_kit.pretrained import corpora; print(corpora.__file__)"
     assert run(sys.executable, "-c", where, **here).startswith(str(target))
-    assert len(list(target.glob("socrel_kit/*/*.toml"))) == 3
+    assert len(list(target.glob("socrel_kit/*/*.toml"))) == 4
     table, bin = toy_table(tmp_path / "data"), target / "bin"
     report = json.loads(run(bin / "socrel-data", "check", "--data", table, "--json", **here))
     assert report["train"]["photos"] == 6
@@ -57,7 +57,7 @@ def test_installed_commands(source, tmp_path):
             two.paste(portrait, (x, 0))
         two.save(tmp_path / "two.jpg")
         assert "2 people" in run(bin / "socrel-predict", "two.jpg", "--draw", "graph.png", **here)
-        assert len(list(target.glob("socrel_kit/trained/*/model.safetensors"))) == 4
+        assert len(list(target.glob("socrel_kit/trained/*/model.safetensors"))) == 5
 
 
 @pytest.mark.parametrize("name", ["train.py", "predict.py", "data_prep.py"])

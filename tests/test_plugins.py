@@ -205,7 +205,7 @@ def test_a_model_declares_just_the_settings_that_it_reads(name):
     model = models.build(Watched(**vars(config)), CLASSES, torch.device("cpu"))
     batch, labels = make_collator(config)(toy_world(2).splits["train"], "0")
     model.loss(model(batch), labels)
-    by_others = {"memory"}  # the loop reads it, to find the objects
+    by_others = {"memory", "probe_first"}  # the loop reads these
     only_checked = {"heads", "finetune", "layers", "triangles", "box_gaps"}
     declared = settings_read(config) & papers
     assert declared - by_others <= looked_up and looked_up & papers <= declared | only_checked

@@ -73,7 +73,7 @@ def test_the_loss():
     model = tiny_model("socrel", ridge=1.5).double()
     model.photos.fill_(10)
     logits, labels = torch.randn(4, 5).double().requires_grad_(), [2, 0, -1, 4]
-    weights = model.pair_weights(socrel.Graph([2, 3])).double()
+    weights = logistic.pair_weights(socrel.Graph([2, 3])).double()
     assert weights.tolist() == pytest.approx([2**-0.5, 6**-0.5, 6**-0.5, 6**-0.5])
     each = [
         -weights[n] * (logits[n, labels[n]].exp() / logits[n].exp().sum()).log() for n in (0, 1, 3)

@@ -3,6 +3,7 @@ and then the right answer. The solutions are in ../solutions.md."""
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,7 @@ def two_steps() -> Cases:
     for n, dim in (3, 1), (4, 1), (4, 2):
         edges = 1 + numbers(n, n, dim).abs()
         total = torch.zeros(n, n, dim)
-        for j, i, k in socrel.Graph([n]).is_triangle[0].nonzero():
+        for j, i, k in permutations(range(n), 3):
             total[j, i] += edges[j, k] * edges[k, i]
         yield edges, total
 

@@ -1,4 +1,4 @@
-"""Downloading and unpacking: the example photos, and PISC from its Zenodo record."""
+"""Downloading and unpacking: the example photos, the annotations, and PISC from its record."""
 
 import gzip
 import io
@@ -15,27 +15,15 @@ from typing import Any
 from platformdirs import user_cache_dir
 from tqdm import tqdm
 
-from socrel_kit.util.errors import UserError
+from socrel_kit.util import http
+from socrel_kit.util.errors import UserError, note
 from socrel_kit.util.files import atomic_write
 
 EXAMPLES = tomllib.loads(Path(__file__).with_name("examples.toml").read_text("utf-8"))
+ANNOTATIONS = tomllib.loads(Path(__file__).with_name("annotations.toml").read_text("utf-8"))
 RECORD = "https://zenodo.org/api/records/1059155"
 PARTS = [f"images-{n:02d}" for n in range(4)]  # of one gzipped tar
 UNFINISHED = ".unpacking"  # damage to a part shows only at the end, after every photo is written
-
-
-def fetch(url: str, checksum: str, path: Path, progress: bool = True) -> Path:
-    """A file that is there with this checksum is kept. The path never holds half a download."""
-    import pooch  # slow to import, so only when it is needed
-
-    try:
-        pooch.retrieve(url, checksum, path.name, path.parent, progressbar=progress)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"could not fetch {url}: {str(error)[:200]}\nRun the command again, or download "
-            f"the file by hand and save it as {path}."
-        ) from None
-    return path
 
 
 def examples_folder() -> Path:
@@ -45,7 +33,19 @@ def examples_folder() -> Path:
 
 def fetch_example(name: str) -> Path:
     example = EXAMPLES[name]
-    return fetch(example["url"], f"sha256:{example['sha256']}", examples_folder() / name, False)
+    return http.fetch(example["url"], f"sha256:{example['sha256']}", examples_folder() / name)
+
+
+def fetch_annotations(dataset: str, root: Path) -> None:
+    """A file that is there already is never replaced: it may be the official one, or the user's."""
+    for source in ANNOTATIONS[dataset]:
+        for name, sha256 in source["files"].items():
+            path, checksum = root / name, f"sha256:{sha256}"
+            print(name, flush=True)
+            if not path.exists():
+                http.fetch(f"{source['url']}/{path.name}", checksum, path)
+            elif not http.has_checksum(path, checksum):
+                note(f"{path} differs from our source, and is kept. Delete it to get that one.")
 
 
 def path_inside(root: Path, name: str) -> Path:
@@ -64,11 +64,9 @@ def check_disk(root: Path, needed: int) -> None:
 
 
 def fetch_record(root: Path) -> None:
-    """Each file of the record's own list. Those that an earlier call finished are kept."""
-    import requests  # slow to import, so only when it is needed
-
+    """Each file of the record's own list. What an earlier call fetched is kept."""
     try:
-        response = requests.get(RECORD, timeout=60)
+        response = http.get(RECORD)
         response.raise_for_status()
         files = [
             (int(x["size"]), path_inside(root, x["key"]), x["links"]["self"], x["checksum"])
@@ -76,10 +74,11 @@ def fetch_record(root: Path) -> None:
         ]
     except (OSError, KeyError, TypeError) as error:
         raise UserError(f"could not read the list of files at {RECORD} ({error}).") from None
-    check_disk(root, sum(size if path.exists() else 2 * size for size, path, _, _ in files))
+    fetched = [x for _, path, _, _ in files for x in (path, http.partial_path(path))]
+    check_disk(root, 2 * sum(size for size, *_ in files) - sum(map(http.size_on_disk, fetched)))
     for _, path, url, checksum in sorted(files):  # the small annotations first
         print(path.name, flush=True)
-        fetch(url, checksum, path)
+        http.fetch(url, checksum, path, progress=True)
 
 
 class Concatenated(io.RawIOBase):

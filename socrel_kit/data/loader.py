@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as T
 from tqdm import tqdm
 
-from socrel import Batch, to_device
+from socrel import Batch, flip, to_device
 from socrel_kit.data.augmentations import augment
-from socrel_kit.data.scenes import Scene
+from socrel_kit.data.scenes import Box, Scene
 from socrel_kit.util.errors import UserError, note
+from socrel_kit.util.hashing import digest
 
 Request = tuple[Sequence[Scene], str | None, int | None]  # the arguments of Collator.__call__
 
@@ -37,13 +38,11 @@ def load_resized(scene: Scene, long_edge: int, only_shrink: bool = False) -> tup
 class Collator(Dataset):
     """Makes one batch from some scenes, with the photos as a model wants them."""
 
-    test_size: int  # the long edge
-    train_sizes: Sequence[int]  # from which an augmented view draws its long edge
     views: int  # augmented views of each photo in a training batch; 0: no augmentation
-    distinct_views: (
-        int  # of each photo over all the epochs, so that they can be cached; 0: no limit
-    )
-    with_objects: bool
+    test_size: int = 1  # the long edge
+    train_sizes: Sequence[int] = ()  # from which an augmented view draws its long edge
+    distinct_views: int = 0  # of each photo over all the epochs, to be cached; 0: no limit
+    with_objects: bool = False
 
     def __call__(
         self, scenes: Sequence[Scene], seed: str | None = None, views: int | None = None
@@ -51,9 +50,14 @@ class Collator(Dataset):
         """A batch and its labels (Q,), with -1 where a pair has none. A seed augments it.
         A photo's views depend only on that and its name: not on its batch, worker or process."""
         views = self.views if views is None else views
+        batch = self.make_batch(scenes, seed if views else None, views)
+        labels = [scene.labels.get(pair, -1) for scene in scenes for pair in scene.pairs]
+        return batch, torch.tensor(labels * (len(batch.boxes) // len(scenes)), dtype=torch.long)
+
+    def make_batch(self, scenes: Sequence[Scene], seed: str | None, views: int) -> Batch:
         by_photo = []
         for scene in scenes:
-            if seed is None or views == 0:
+            if seed is None:
                 by_photo.append([load_resized(scene, self.test_size, only_shrink=views == 0)])
                 continue
             rng = random.Random(f"{seed}/{scene.name}")
@@ -65,8 +69,8 @@ class Collator(Dataset):
         ordered = [view for nth in zip(*by_photo) for view in nth]  # all first views, then second
         batch = Batch([image for image, _ in ordered], [boxes for _, boxes in ordered])
         batch.objects = [torch.tensor(x.objects) for x in scenes if self.with_objects and x.objects]
-        labels = [scene.labels.get(pair, -1) for scene in scenes for pair in scene.pairs]
-        return batch, torch.tensor(labels * len(by_photo[0]), dtype=torch.long)
+        batch.aspect_ratios = [x.size[0] / x.size[1] for x in scenes] * len(by_photo[0])
+        return batch
 
     def __getitem__(self, request: Request) -> tuple[Batch, Tensor] | UserError:
         """The index is a whole request, so that one set of workers serves every epoch and split."""
@@ -74,6 +78,35 @@ class Collator(Dataset):
             return self(*request)
         except UserError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
+
+
+@dataclass
+class BoxCollator(Collator):
+    """For a model that reads no pixels. Its one augmentation is the horizontal flip."""
+
+    frame: str = "photo"  # or "group", the smallest box around all the people
+
+    def make_batch(self, scenes: Sequence[Scene], seed: str | None, views: int) -> Batch:
+        rows, aspect_ratios, flipped = [], [], []
+        for view in range(views if seed else 1):
+            for scene in scenes:
+                left, top, right, bottom = self.frame_of(scene)
+                width, height = right - left, bottom - top
+                rows += [(*box, left, top, width, height) for box in scene.boxes]
+                aspect_ratios.append(width / height)
+                is_flipped = seed and (int(digest((seed, scene.name))[0], 16) + view) % 2
+                flipped += [bool(is_flipped)] * len(scene.boxes)
+        boxes, corner, size = torch.tensor(rows, dtype=torch.float32).split([4, 2, 2], dim=1)
+        boxes = ((boxes - corner.repeat(1, 2)) / size.repeat(1, 2)).clamp(0, 1)
+        boxes = torch.where(torch.tensor(flipped)[:, None], flip(boxes, boxes)[1], boxes)
+        people = [len(scene.boxes) for scene in scenes] * (views if seed else 1)
+        return Batch([], list(boxes.split(people)), aspect_ratios=aspect_ratios)
+
+    def frame_of(self, scene: Scene) -> Box:
+        if self.frame == "photo":
+            return 0, 0, *scene.size
+        x1, y1, x2, y2 = zip(*scene.boxes)
+        return min(x1), min(y1), max(x2), max(y2)
 
 
 def count_workers(asked: int, device: torch.device, batch_bytes: int) -> int:
@@ -103,7 +136,9 @@ class Loader:
         self.device = device
         self.progress = progress
         self.requests: list[Request] = []
-        edge = max(collate.test_size, *collate.train_sizes) if collate.views else collate.test_size
+        edge = (
+            max([collate.test_size, *collate.train_sizes]) if collate.views else collate.test_size
+        )
         workers = count_workers(workers, device, batch_size * max(1, collate.views) * 3 * edge**2)
         self.data_loader = DataLoader(
             collate,
@@ -118,13 +153,15 @@ class Loader:
         """A batch is padded to its largest group, so one with a crowd is split to save memory."""
         max_edges = max(8192, self.batch_size * 16**2)
         batches: list[list[Scene]] = []
+        people = 0  # in the last batch's largest group
         for scene in scenes:
-            longer = [*batches[-1], scene] if batches else []
-            people = max((len(x.boxes) for x in longer), default=0)
-            if 0 < len(longer) <= self.batch_size and len(longer) * people**2 <= max_edges:
-                batches[-1] = longer
+            people = max(people, len(scene.boxes))
+            photos = len(batches[-1]) + 1 if batches else 0
+            if 0 < photos <= self.batch_size and photos * people**2 <= max_edges:
+                batches[-1].append(scene)
             else:
                 batches.append([scene])
+                people = len(scene.boxes)
         return batches
 
     def __call__(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +57,12 @@ class Scene:
     def pairs(self) -> list[Pair]:
         """Every pair, labelled or not, in the order of a model's logits."""
         return list(combinations(range(len(self.boxes)), 2))
+
+    @cached_property
+    def size(self) -> Size:
+        """The width and height that the boxes refer to."""
+        known = self.decoded[1] if self.decoded else self.identity and self.identity.size
+        return self.annotated_size or known or self.open()[0].size
 
     def id_of(self, person: int) -> str:
         return self.typed_ids.get(person, str(person))

@@ -136,7 +136,8 @@ def evaluate_run(
         return scenes
 
     data = load_data(config, run.rules if is_own_data else None, ["test"])
-    asked, index = data.splits["test"], class_indices(data.classes, run.classes, config.data)
+    asked = data.splits["test"]
+    index = class_indices(data.classes, run.classes, config.data, "the run")
     for scene in asked:
         scene.labels = {pair: index[label] for pair, label in scene.labels.items()}
     data.classes, data.splits = run.classes, {"test": unseen(run.folder, asked, run_photos)}

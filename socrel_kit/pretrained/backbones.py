@@ -2,15 +2,38 @@
 with activation checkpointing."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import socrel
 from socrel import PrefixTree
 from socrel_kit.pretrained.cache import FeatureCache, Tensors
+
+
+def fold_batch_norms(net: nn.Module) -> None:
+    """A batch norm with fixed statistics is an affine map, so it can be folded into the weights of
+    the convolution before it. Outputs, gradients and the weights' names stay the same, and the
+    backward pass has half as many feature maps to keep. It applies to timm's ResNets."""
+    from timm.models.resnet import BasicBlock, Bottleneck
+
+    def folded(conv: Any, norm: Any, x: Tensor) -> Tensor:
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()  # (channels,)
+        bias = norm.bias - scale * norm.running_mean
+        return conv._conv_forward(x, scale[:, None, None, None] * conv.weight, bias)
+
+    for block in (x for x in net.modules() if isinstance(x, BasicBlock | Bottleneck)):
+        pairs: list[tuple] = [(block.conv1, block.bn1), (block.conv2, block.bn2)]
+        pairs += [(block.conv3, block.bn3)] if isinstance(block, Bottleneck) else []
+        pairs += [tuple(block.downsample.children())[-2:]] if block.downsample else []
+        for conv, norm in pairs:
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                conv.forward = partial(folded, conv, norm)  # type: ignore[method-assign]
+                norm.forward = nn.Identity().forward  # type: ignore[method-assign]
 
 
 class CheckpointedCNN(socrel.CNN):

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import socrel
-from socrel_kit.pretrained.backbones import CachedCLIP, CachedCNN, CheckpointedCNN
+from socrel_kit.pretrained.backbones import CachedCLIP, CachedCNN, CheckpointedCNN, fold_batch_norms
 from socrel_kit.pretrained.cache import DiskCache, FeatureCache
 from socrel_kit.pretrained.corpora import load_corpora
 from socrel_kit.util.errors import UserError, downloading, suggest
@@ -74,6 +74,8 @@ class CachingZoo(socrel.Zoo):
             SkipInit() if s.pretrained else nullcontext(),
         ):
             cnn = trainable(s) if s.finetune else self.with_cache(CachedCNN(s), s.cache_bits)
+        if s.finetune:
+            fold_batch_norms(cnn.net)
         # Channels last is faster, but on MPS it gives batch norm wrong gradients (pytorch 175189).
         if self.device.type != "mps":
             cnn.net.to(memory_format=torch.channels_last)

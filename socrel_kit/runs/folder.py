@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import socrel
 from socrel_kit import models
-from socrel_kit.config import run_name, settings_read
+from socrel_kit.config import preset_config, run_name, settings_read
 from socrel_kit.data.scenes import Data, Scene
 from socrel_kit.data.tables import ReaderRules
 from socrel_kit.pretrained.cache import DiskCache
@@ -20,11 +20,10 @@ from socrel_kit.runs.migrations import migrate_config, reader_rules
 from socrel_kit.settings import MACHINE_SETTINGS, TYPES, Config, parse_settings
 from socrel_kit.util.devices import pick_device
 from socrel_kit.util.errors import UserError, note, raise_problems
-from socrel_kit.util.files import normalise_text
+from socrel_kit.util.files import TRAINED, normalise_text
 from socrel_kit.util.hashing import PYTHON, code_hash, digest, module_origin
 
-FORMAT = 3
-TRAINED = Path(__file__).parents[1] / "trained"
+FORMAT = 4
 GO_ON = "Go on with the same settings, or choose another --out."
 NOT_COMPARABLE = (
     "was stored by an earlier release or Python, so an edit to its code cannot be seen."
@@ -64,7 +63,11 @@ class Run:
     def resumed_config(self, config: Config) -> Config:
         """Only the machine's settings, and the data's place, may change."""
         keys = ["model"] if config.model != self.config.model else sorted(settings_read(config))
-        settings = {key: getattr(config, key) for key in keys if key not in self.kept_settings}
+        default = preset_config(config.model, config.data, config.preset).as_dict()
+        settings = {key: getattr(config, key) for key in keys}
+        for key in self.kept_settings:  # the caller did not choose it, if it has today's default
+            if settings.get(key) == default[key]:
+                del settings[key]
         return self.config_with(settings, MACHINE_SETTINGS | {"data"})
 
     def check_same_data(self, data: Data, annotations: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Runs of formats 1 and 2: what their files mean today, and how they read their data. No other
+"""Runs of formats 1 to 3: what their files mean today, and how they read their data. No other
 module knows an older format."""
 
 import csv
@@ -42,6 +42,8 @@ def migrate_config(stored: dict[str, Any]) -> dict[str, Any]:
             "joint_width": 768,
             "full_corpora": True,
         } | settings
+    if stored["format"] <= 3 and settings.get("class_last"):  # ConSoR's laptop recipe has changed
+        stored["kept_settings"] += ["probe_first", "gentle_start", "max_scale", "lr", "epochs"]
     return stored
 
 

@@ -1,26 +1,57 @@
 """The photos that a run has seen, in its seen.json, so that --eval never scores one of them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
+import socrel
+from socrel_kit.boxes import PRIOR
 from socrel_kit.data.duplicates import close_signatures, same_picture, thumbnail
-from socrel_kit.data.scenes import Data, Scene
+from socrel_kit.data.scenes import Data, Pair, Scene
 from socrel_kit.runs.migrations import migrate_seen
+from socrel_kit.settings import Config
 from socrel_kit.util.errors import UserError
+from socrel_kit.util.hashing import digest
 
 
-def seen_record(data: Data) -> dict[str, list[str]]:
-    """The signatures of the training and validation photos, and the hashes of the test files that
-    are known to be no duplicate of those."""
+def pair_hashes(scene: Scene, pairs: Iterable[Pair]) -> set[str]:
+    """A hash of each pair's two boxes, by which an annotation is recognised without its photo."""
+    boxes = [tuple(map(round, box)) for box in scene.boxes]
+    return {digest(sorted([boxes[a], boxes[b]]))[:10] for a, b in pairs}
+
+
+def without_pairs(scenes: list[Scene], hashes: set[str]) -> list[Scene]:
+    return [x for x in scenes if not hashes or hashes.isdisjoint(pair_hashes(x, x.pairs))]
+
+
+def seen_record(data: Data, model: socrel.Model, config: Config) -> dict[str, list[str]]:
+    """The signatures of the training and validation photos; the hashes of the test files that are
+    known to be no duplicate of those; and the pairs that were learned from as boxes alone."""
     seen = data.splits["train"] + data.splits["val"]
     duplicates = set(map(id, data.duplicates.get("test", [])))
     new = [scene for scene in data.splits["test"] if id(scene) not in duplicates]
+    pairs = prior_pairs() if config.box_prior else set()
+    for scene in [] if model.reads_pixels(config) else seen:
+        pairs |= pair_hashes(scene, scene.labels)
     return {
         "seen": [scene.identity.signature for scene in seen if scene.identity],
         "new": [scene.identity.digest for scene in new if scene.identity],
+        "pairs": sorted(pairs),
     }
+
+
+def prior_pairs() -> set[str]:
+    return set(json.loads((PRIOR / "seen.json").read_bytes())["pairs"])
+
+
+def check_prior_is_fair(data: Data) -> None:
+    scored = data.splits["val"] + data.splits["test"]
+    if known := len(scored) - len(without_pairs(scored, prior_pairs())):
+        raise UserError(
+            f"box_prior has learned the labels of {known} of the validation and test photos, from "
+            "PISC's training split. Move those to train, or leave box_prior out."
+        )
 
 
 def unseen(folder: Path, scenes: list[Scene], run_photos: Callable[[], list[Scene]]) -> list[Scene]:
@@ -33,6 +64,7 @@ def unseen(folder: Path, scenes: list[Scene], run_photos: Callable[[], list[Scen
             "out of the score. --resume writes it again."
         ) from None
     stored, scenes = migrate_seen(stored, scenes, run_photos)
+    scenes = without_pairs(scenes, set(stored.get("pairs", [])))
     new, theirs = set(stored["new"]), stored["seen"]
     doubtful = [x for x in scenes if x.identity and x.identity.digest not in new]
     ours = [x.identity.signature for x in doubtful if x.identity]

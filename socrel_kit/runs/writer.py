@@ -21,7 +21,7 @@ from socrel_kit.data.scenes import Data
 from socrel_kit.models import count_trainable, recipe_of
 from socrel_kit.runs.folder import FORMAT, annotations_hash, data_fingerprints, open_run, users_code
 from socrel_kit.runs.migrations import migrate_checkpoint
-from socrel_kit.runs.seen import seen_record
+from socrel_kit.runs.seen import check_prior_is_fair, seen_record
 from socrel_kit.settings import MACHINE_SETTINGS, Config
 from socrel_kit.util import distributed
 from socrel_kit.util.errors import UserError
@@ -87,6 +87,8 @@ class RunWriter:
 
     def begin(self, model: socrel.Model, data: Data, code: str) -> dict[str, Any]:
         """Write what the run is. Returns its last checkpoint, or an empty one."""
+        if self.config.box_prior:
+            check_prior_is_fair(data)
         self.parameters = count_trainable(model)
         self.annotations = annotations_hash(data)
         if self.folder:
@@ -103,7 +105,7 @@ class RunWriter:
                 write_json(self.folder / "config.json", self.describe(model, data, code))
                 if data.drawn_split:
                     write_json(self.folder / "split.json", data.drawn_split)
-                write_json(self.folder / "seen.json", seen_record(data))
+                write_json(self.folder / "seen.json", seen_record(data, model, self.config))
         return checkpoint
 
     def describe(self, model: socrel.Model, data: Data, code: str) -> dict[str, Any]:
@@ -146,7 +148,7 @@ class RunWriter:
         except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
             raise UserError(f"{path} is damaged, or holds more than tensors and numbers.") from None
         self.resumed.check_users_code(model)
-        self.resumed.check_same_data(data, checkpoint and checkpoint["data"])
+        self.resumed.check_same_data(data, checkpoint["data"] if checkpoint else None)
         return checkpoint
 
     def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""General utilities: errors, files, figures, devices, distributed training, hashing and flags."""
+"""General utilities: errors, files, HTTP, devices, distributed training, hashing and flags."""

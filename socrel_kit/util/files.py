@@ -28,6 +28,7 @@ SYSTEM_FOLDER = re.compile(
     r"|#(recycle|snapshot)|\$RECYCLE\.BIN|RECYCLER|System Volume Information|.*\.lrdata",
     re.IGNORECASE,
 )
+TRAINED = Path(__file__).parents[1] / "trained"  # the models that come with the project
 CREATOR_TAG = "Drawn by socrel"  # in the metadata of every picture that the project saves
 
 

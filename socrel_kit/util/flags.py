@@ -150,8 +150,10 @@ def data_flags(argv: list[str] | None = None) -> Namespace:
     check.add_argument("--json", action="store_true")
     check.set_defaults(data="toy", level="fine")
     download = actions.add_parser("download", help="fetch pretrained weights and example photos")
-    download.add_argument("--data", choices=["pisc"], help="fetch and unpack this dataset instead")
-    download.add_argument("--root", metavar="DIR", help="the data's folder (default: data/pisc)")
+    download.add_argument("--data", choices=["pisc", "pipa"], help="fetch this dataset instead")
+    help = "only the boxes and labels, a few megabytes, which are all that trgat-boxes needs"
+    download.add_argument("--annotations-only", action="store_true", help=help)
+    download.add_argument("--root", metavar="DIR", help="the data's folder (default: data/<name>)")
     label = actions.add_parser("label", help="write a table of a folder's pairs, to be labelled")
     label.add_argument("photos", metavar="PHOTOS", help="a folder")
     label.add_argument("--out", metavar="PAIRS.csv", default="pairs.csv")

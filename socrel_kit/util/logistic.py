@@ -1,11 +1,13 @@
 """Logistic regression with L2 regularisation. Its loss is convex, so L-BFGS finds the minimum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from socrel import Batch, Graph
 
 FOLDS = 4
 MAX_PAIRS = 4000  # to cross-validate on; the best L2 strength hardly depends on the dataset's size
@@ -30,6 +32,32 @@ class LabelledPairs:
         features = torch.cat([x[mask] for x, mask in zip(self.features, masks)])
         others = self.prior, self.labels, self.weights, self.photo
         return LabelledPairs([features], *(x[keep] for x in others))
+
+
+def pair_weights(graph: Graph) -> Tensor:
+    """(Q,). The pairs of one photo are correlated, so each counts for less in a crowd."""
+    return graph.is_edge.sum((1, 2))[graph.photo_of_pair].rsqrt()
+
+
+def collect(
+    batches: Iterable[tuple[Batch, Tensor]], features: Callable[[Batch], Tensor]
+) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+    """The labelled pairs' features, in a chunk for each batch, and their labels, weights and
+    photos, as LabelledPairs takes them."""
+    columns, photos = [], 0
+    for batch, labels in batches:
+        photo = photos + batch.graph.photo_of_pair
+        values = features(batch), labels, pair_weights(batch.graph), photo
+        columns.append([x.cpu()[labels.cpu() >= 0] for x in values])
+        photos += len(batch.boxes)
+    chunks, *others = zip(*columns)
+    labels, weights, photo = map(torch.cat, others)
+    return list(chunks), labels, weights, photo
+
+
+def reciprocal(std: Tensor) -> Tensor:
+    """What standardises each feature. A constant one is dropped."""
+    return torch.where(std > 1e-5, 1 / std, 0)
 
 
 def regularised_loss(

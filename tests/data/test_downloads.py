@@ -1,11 +1,13 @@
-"""PISC and the example photos, from a server on loopback."""
+"""The annotations, PISC and the example photos, from a server on loopback."""
 
 import hashlib
 import io
 import json
+import random
 import shutil
 import tarfile
 import threading
+import time
 import zipfile
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,19 +17,27 @@ import pytest
 from helpers import refused
 
 import data_prep
+import train
 from socrel_kit.data import downloads
 from socrel_kit.data.downloads import EXAMPLES, fetch_example
 from socrel_kit.data.toy import toy_scene
+from socrel_kit.util import http
 from socrel_kit.util.errors import UserError
 
 
 @pytest.fixture
 def server(monkeypatch):
-    """Serves .files by name, and their list as Zenodo gives it. .broken ones are cut short."""
-    state = SimpleNamespace(files={}, broken=set(), asked=[])
+    """Serves .files by name, and their list as Zenodo gives it. .broken ones are cut short, and
+    each request takes the next of .faults: "throttle", "stall", "cut" or "no ranges"."""
+    state = SimpleNamespace(files={}, broken=set(), asked=[], faults=[], requests=[], sent=0)
+    monkeypatch.setattr(http, "RETRY", http.RETRY.new(backoff_factor=0.001))
+    monkeypatch.setattr(http, "TIMEOUT", 2)
+    finished = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            fault = state.faults.pop(0) if state.faults else None
+            state.requests.append((time.monotonic(), self.headers))
             name = self.path[1:]
             state.asked.append(name)
             listed = [
@@ -40,10 +50,21 @@ def server(monkeypatch):
                 for key, content in state.files.items()
             ]
             body = state.files.get(name, json.dumps({"files": listed}).encode())
-            self.send_response(200)
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * (fault != "no ranges")
+            if fault == "throttle" or start >= len(body):
+                self.send_response(429 if fault else 416)
+                self.send_header("Retry-After", "1")
+                return self.end_headers()
+            body = body[start:]
+            self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body[:9] if name in state.broken else body)
+            body = body[:9] if name in state.broken else body
+            body = body[: len(body) // 2] if fault in ("stall", "cut") else body
+            state.sent += len(body)
+            self.wfile.write(body)
+            if fault == "stall":
+                finished.wait()
 
         def log_message(self, *_):
             pass
@@ -54,6 +75,7 @@ def server(monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield state
+        finished.set()
         running.shutdown()
 
 
@@ -163,3 +185,82 @@ def test_the_examples_checksums(real):
     photos = sorted((real / "examples").glob("*.jpg"))
     found = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in photos}
     assert found == {name: x["sha256"] for name, x in EXAMPLES.items()}
+
+
+LARGE = random.Random(0).randbytes(2**22)
+
+
+def fetch_large(server, folder):
+    server.files = {"large": LARGE}
+    checksum = f"sha256:{hashlib.sha256(LARGE).hexdigest()}"
+    return http.fetch(f"{server.address}/large", checksum, folder / "large")
+
+
+def test_a_throttled_download_names_the_project_and_waits_as_asked(server, tmp_path):
+    server.faults = ["throttle"]
+    assert fetch_large(server, tmp_path).read_bytes() == LARGE
+    (refused_at, _), (served_at, headers) = server.requests
+    assert served_at - refused_at >= 1 and headers["User-Agent"].startswith("socrel")
+
+
+@pytest.mark.parametrize("faults", [["stall"], ["cut"], ["cut", "throttle", "stall", "cut"]])
+def test_a_download_resumes_where_it_broke_off(faults, server, tmp_path):
+    server.faults = list(faults)
+    assert fetch_large(server, tmp_path).read_bytes() == LARGE
+    assert server.sent == len(LARGE) and [x.name for x in tmp_path.iterdir()] == ["large"]
+
+
+def test_a_download_goes_on_for_as_long_as_it_advances(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(http, "RETRY", http.RETRY.new(total=1))
+    server.faults = ["cut"] * 5
+    assert fetch_large(server, tmp_path).read_bytes() == LARGE
+
+
+@pytest.mark.parametrize(
+    ("fetched", "faults", "sent"), [(1000, [], len(LARGE) - 1000), (len(LARGE), [], 0)]
+    + [(1000, ["no ranges"], len(LARGE))]
+)  # fmt: skip
+def test_the_next_command_resumes_a_part(fetched, faults, sent, server, tmp_path):
+    http.partial_path(tmp_path / "large").write_bytes(LARGE[:fetched])
+    server.faults = faults
+    assert fetch_large(server, tmp_path).read_bytes() == LARGE and server.sent == sent
+
+
+def test_a_damaged_part_is_not_resumed_twice(server, tmp_path):
+    http.partial_path(tmp_path / "large").write_bytes(b"something else")
+    with pytest.raises(UserError, match="checksum"):
+        fetch_large(server, tmp_path)
+    assert fetch_large(server, tmp_path).read_bytes() == LARGE
+
+
+@pytest.fixture
+def annotations(server, real, monkeypatch):
+    """The real files behind their pinned checksums, at the loopback address."""
+    for dataset, sources in downloads.ANNOTATIONS.items():
+        for source in sources:
+            monkeypatch.setitem(source, "url", server.address)
+            paths = [real / dataset / name for name in source["files"]]
+            server.files |= {path.name: path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize(("dataset", "pairs"), [("pisc", "55400"), ("pipa", "13729")])
+def test_the_annotations_alone(dataset, pairs, annotations, server, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    advice = refused(capsys, train.main, "--model", "trgat", "--data", dataset)
+    download = f"download --data {dataset} --annotations-only"
+    assert download in advice and "--model trgat-boxes" in advice
+    data_prep.main(download.split())
+    assert pairs in capsys.readouterr().out
+    assert "no photo" in refused(capsys, train.main, "--model", "trgat", "--data", dataset)
+    server.asked = []
+    data_prep.main(download.split())
+    assert server.asked == []
+
+
+def test_pipa_says_where_its_photos_are_and_keeps_a_users_file(annotations, real, tmp_path, capsys):
+    edited = (real / "pipa/all_data.txt").read_bytes() + b"\n"
+    (tmp_path / "all_data.txt").write_bytes(edited)
+    data_prep.main(["download", "--data", "pipa", "--root", str(tmp_path)])
+    said = capsys.readouterr()
+    assert "verlab" in said.out and f"{tmp_path}/images/" in said.out and "is kept" in said.err
+    assert (tmp_path / "all_data.txt").read_bytes() == edited

@@ -5,13 +5,14 @@ stored_runs/inputs holds the data of format 2, which knows its photos by their b
 release would read it otherwise: it has a misspelled class, dogs, and addresses in another folder.
 """
 
+import json
 import shutil
 from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, read_csv, toy_table, write_csv
+from helpers import ROOT, read_csv, tiny_config, toy_table, write_csv
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import data_prep
@@ -22,6 +23,7 @@ from socrel_kit.evaluation.evaluate import predict_logits
 from socrel_kit.models import make_loader
 from socrel_kit.runs.folder import load_model, read_run
 from socrel_kit.runs.writer import RunWriter
+from socrel_kit.util.errors import UserError
 
 STORED = ROOT / "tests" / "stored_runs"
 FINISHED = sorted(path.parent.name for path in STORED.glob("*/metrics.json"))
@@ -109,3 +111,18 @@ def test_a_run_on_the_full_corpora_never_shows_their_insults(tmp_path):
     drawn = [text.get_text() for text in found.draw().axes[0].texts]
     assert found.as_dict()["words"] == {"scene": ["park"]} and "prompt words: park" in drawn
     assert "park" in str(found) and "monkey" not in str(found)
+
+
+def test_fit_resumes_a_consor_of_format_3_with_the_recipe_that_it_began_with(tmp_path):
+    table, run = toy_table(tmp_path / "data"), tmp_path / "run"
+    today = tiny_config("consor", data=table).replace(epochs=3)
+    old_recipe = dict(lr=2e-4, epochs=4, max_scale=20, probe_first=False)
+    before = train.fit(today.replace(**old_recipe), run)
+    stored = json.loads((run / "config.json").read_bytes())
+    del stored["settings"]["probe_first"]
+    (run / "config.json").write_text(json.dumps(stored | {"format": 3}))
+    with pytest.raises(UserError, match="has lr=0.0002, not 0.5"):
+        train.fit(today.replace(lr=0.5), run, resume=True)
+    after = train.fit(today, run, resume=True)
+    assert old_recipe.items() <= after.config.as_dict().items()
+    np.testing.assert_array_equal(after.probabilities, before.probabilities)
