@@ -510,11 +510,15 @@ def union_boxes(boxes: Tensor) -> Tensor:
     return torch.cat([top_left, bottom_right], dim=1)
 
 
+def box_sizes(boxes: Tensor) -> Tensor:
+    """(n, 4) -> (n, 2): width and height, never quite zero."""
+    return (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-3)
+
+
 def box_gaps(boxes: Tensor) -> Tensor:
     """(n, 4) -> (pairs, 4): the log distance between two boxes' sides, in units of their size."""
     a, b = pair_members(boxes)
-    mean_box = (a + b) / 2
-    size = (mean_box[:, 2:] - mean_box[:, :2]).clamp(min=1e-3)  # (pairs, 2): width and height
+    size = box_sizes((a + b) / 2)  # (pairs, 2)
     return ((a - b).abs() / size.repeat(1, 2) + 0.05).log()
 
 
@@ -637,24 +641,26 @@ class NodeEdgeStep(nn.Module):
         return F.leaky_relu(self.f_E(torch.cat([ends, edges], dim=1)))  # TRGAT Eq. 6
 
 
-def spread(x: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+def scatter_rows(x: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     """(n, width) -> (*shape, width): zeros, with x in these rows of the flattened shape."""
     dense = x.new_zeros(math.prod(shape), x.shape[1])
     return dense.index_copy_(0, rows, x).unflatten(0, shape)
 
 
-def sum_over_paths(beta: Tensor, edges: Tensor, end: Tensor, other: Tensor, P: int) -> Tensor:
-    """For each edge, Σ_k β_k times the edge between k and one of its ends: -> (E, D).
+def sum_over_paths(beta: Tensor, edges: Tensor, person: Tensor, far_end: Tensor, P: int) -> Tensor:
+    """For each edge, Σ_k β_k times the edge between k and one of its two people: -> (E, D).
 
-    All the edges at one person weight the same N edges, so this is one matrix product for each
-    person and head. end, (E,), is that person, and other is the far end's number in its photo.
+    person, (E,), is that one's packed row, and far_end is the other one's number in the photo. All
+    the edges at a person weight the same N edges, so each person and head takes one matrix product.
     """
     E, N, H = beta.shape
     heads = torch.arange(H, device=beta.device)
-    rows = ((end[:, None] * H + heads) * N + other[:, None]).flatten()  # (E * H,)
+    rows = (person[:, None] * H + heads) * N + far_end[:, None]  # (E, H): places in (P, H, N)
+    rows = rows.flatten()
+    weights = scatter_rows(beta.mT.reshape(E * H, N), rows, (P, H, N))  # (P, H, far_end, k)
     slices = edges.reshape(E * H, edges.shape[1] // H)  # each head has its own slice of an edge
-    weights = spread(beta.mT.reshape(E * H, N), rows, (P, H, N))  # (P, H, other, k)
-    sums = weights @ spread(slices, rows, (P, H, N))  # (P, H, other, D / H)
+    values = scatter_rows(slices, rows, (P, H, N))  # (P, H, k, D / H)
+    sums = weights @ values  # (P, H, far_end, D / H)
     return sums.flatten(0, 2).index_select(0, rows).view(edges.shape)
 
 
@@ -670,13 +676,19 @@ class TriangleStep(nn.Module):
         """β_jki, the attention of the edge j -> i to node k: (E, D) -> (E, k, H)."""
         # The paper scores f_TRA(E_jk ‖ E_ki ‖ E_ji). f_TRA is linear, so that is the sum of three
         # scores, one for each edge, and no vector of 3 * D need be built for every triangle.
-        photo, j, i = graph.edge_at
-        w_jk, w_ki, w_ji = self.f_TRA.weight.chunk(3, dim=1)  # each (H, D)
-        jk = graph.dense_edges(edges @ w_jk.T)[photo, j, :]  # (E, k, H)
-        ki = graph.dense_edges(edges @ w_ki.T)[photo, :, i]  # (E, k, H)
-        ji = edges @ w_ji.T + self.f_TRA.bias  # (E, H)
-        scores = F.leaky_relu(jk + ki + ji[:, None])  # (E, k, H)
-        return masked_softmax(scores, graph.is_triangle[..., None], dim=1)  # TRGAT Eq. 7
+        weight = torch.cat(self.f_TRA.weight.chunk(3, dim=1))  # (3H, D)
+        as_jk, as_ki, as_ji = (edges @ weight.T).chunk(3, dim=1)  # each (E, H)
+        _, j, i = graph.edge_at
+        P, N = graph.num_people, graph.is_person.shape[1]
+        # Each person's outgoing and incoming scores, by the number k of the edge's other end.
+        outgoing = scatter_rows(as_jk, i * P + graph.source, (N, P))  # (k, P, H)
+        incoming = scatter_rows(as_ki, j * P + graph.target, (N, P))  # (k, P, H)
+        jk = outgoing.index_select(1, graph.source)  # (k, E, H)
+        ki = incoming.index_select(1, graph.target)  # (k, E, H)
+        ji = as_ji + self.f_TRA.bias  # (E, H)
+        scores = F.leaky_relu(jk + ki + ji)  # (k, E, H)
+        beta = masked_softmax(scores, graph.is_triangle.T[..., None], dim=0)  # TRGAT Eq. 7
+        return beta.transpose(0, 1)
 
     def update_edges(self, edges: Tensor, beta: Tensor, graph: Graph) -> Tensor:
         """E''_ji, from the two edges of each path: -> (E, D). With two people, both sums are 0."""
@@ -1166,7 +1178,11 @@ class Branch(nn.Module):
 def stack_trees(hidden_states: list[Tensor], paths: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Pad B of (5, T, width) to (B, 5, T, width), and find each prompt's [EOT]: (B, C, 1)."""
     longest = max(x.shape[1] for x in hidden_states)
-    padded = torch.stack([F.pad(x, (0, 0, 0, longest - x.shape[1])) for x in hidden_states])
+    _, _, width = hidden_states[0].shape
+    # In memory the layer comes first, so that each gate reads a contiguous tensor.
+    padded = hidden_states[0].new_zeros(5, len(hidden_states), longest, width).transpose(0, 1)
+    for photo, x in enumerate(hidden_states):
+        padded[photo, :, : x.shape[1]] = x
     eot_index = torch.stack([path[:, -1:] for path in paths])
     return padded, to_device(eot_index, padded.device)
 

@@ -215,7 +215,7 @@ def train_model(
         random.Random(0).shuffle(scenes)
         batches = loader.batched(scenes)
         with devices.seeded(config.seed, loader.device):
-            if config.probe_first and isinstance(model, socrel.ConSoR):
+            if config.probe_first:
                 init_from_linear_probe(model.eval(), data.classes, loader(batches, "linear probe"))
             with loader(batches, "preparing") as progress:
                 checkpoint["prepared"] = model.eval().prepare(progress)

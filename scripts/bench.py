@@ -145,13 +145,13 @@ class Bench:
         return self.seconds(lambda: [step(seed) for seed in range(10)]), logits
 
     def triangles(self):
-        """An epoch of trgat-boxes on 6,000 random photos. The baseline has no triangles."""
+        """The fastest of five epochs of trgat-boxes on 6,000 random photos. The baseline has no
+        triangles."""
         config = configure("trgat-boxes", "pisc", device=self.args.device, epochs=1)
         config.triangles = self.ours
         scenes = [random_scene(str(n), None, size) for n, size in enumerate(group_sizes(6000))]
         model = models.build(config, CLASSES[6], self.device)
-        self.epochs(model, config, scenes[:500], 6)  # to warm up
-        return self.epochs(model, config, scenes, 6)[0], None
+        return min(self.epochs(model, config, scenes, 6)[0] for _ in range(5)), None
 
     def trgat_step(self):
         """Two views of two photos; the paper's batch would only take longer. As a competent

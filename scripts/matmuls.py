@@ -21,11 +21,11 @@ def describe(x):
     return (list, *map(describe, x)) if isinstance(x, list) else (None, x)
 
 
-def imitate(description):
+def random_argument(description):
     """An argument like the one described. A tensor has the same layout, and random values."""
     kind, *parts = description
     if kind is not torch.Tensor:
-        return list(map(imitate, parts)) if kind is list else parts[0]
+        return list(map(random_argument, parts)) if kind is list else parts[0]
     shape, stride, dtype, device = parts
     length = 1 + sum((size - 1) * step for size, step in zip(shape, stride))
     return torch.rand(max(0, length), device=device).to(dtype).as_strided(shape, stride)
@@ -50,7 +50,7 @@ def matmul_seconds(work, synchronize):
         work()
     total = 0
     for (op, args, kwargs), count in recorder.calls.items():
-        args, kwargs = imitate(args), {key: imitate(x) for key, x in kwargs}
+        args, kwargs = random_argument(args), {key: random_argument(x) for key, x in kwargs}
         op(*args, **kwargs)  # to warm up
         repeats = min(count, 5)
         synchronize()

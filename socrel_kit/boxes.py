@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import socrel
-from socrel import Batch, Graph, Output
+from socrel import Batch, Graph, Output, box_sizes
 from socrel_kit.data.class_names import class_indices
-from socrel_kit.rivals import UNREAD, TRGATOrRival
+from socrel_kit.rivals import UNREAD, TRGATOrRival, has_edges
 from socrel_kit.settings import Config
 from socrel_kit.util.files import TRAINED
 
@@ -23,14 +23,10 @@ NODE_FEATURES = 13
 EDGE_FEATURES = 15 + 2 * NODE_FEATURES
 
 
-def size_of(boxes: Tensor) -> Tensor:
-    return (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-3)  # (boxes, 2): width and height
-
-
 def node_features(boxes: Tensor, aspect_ratios: Tensor, graph: Graph) -> Tensor:
     """(P, 4), (B,) -> (P, 13). The constants bring each feature to about unit scale."""
     photo, _ = graph.person_at
-    log_width, log_height = size_of(boxes).log().split(1, dim=1)  # each (P, 1)
+    log_width, log_height = box_sizes(boxes).log().split(1, dim=1)  # each (P, 1)
     log_aspect = aspect_ratios.log()[photo, None]
     log_people = graph.is_person.sum(1).log()[photo, None]
     features = [
@@ -48,17 +44,17 @@ def node_features(boxes: Tensor, aspect_ratios: Tensor, graph: Graph) -> Tensor:
 def edge_features(boxes: Tensor, nodes: Tensor, graph: Graph) -> Tensor:
     """(P, 4), (P, 13) -> (E, 41): where j stands relative to i, and the features of both."""
     j, i = boxes[graph.source], boxes[graph.target]  # each (E, 4)
-    mean_size = (size_of(j) + size_of(i)) / 2  # (E, 2)
+    mean_size = (box_sizes(j) + box_sizes(i)) / 2  # (E, 2)
     offsets = (j - i) / mean_size.repeat(1, 2)  # (E, 4), in body sizes
     intersection = torch.minimum(j[:, 2:], i[:, 2:]) - torch.maximum(j[:, :2], i[:, :2])  # (E, 2)
-    log_ratio = (size_of(j) / size_of(i)).log()  # (E, 2)
+    log_ratio = (box_sizes(j) / box_sizes(i)).log()  # (E, 2)
     features = [
         torch.asinh(3 * offsets),  # like a logarithm, but it keeps the sign
         (offsets.abs() + 0.05).log() + 1,
         torch.asinh(3 * intersection / mean_size),  # negative for a gap
         2 * log_ratio,
         2 * log_ratio.abs(),
-        2 * (intersection.clamp(min=0) / size_of(j)).prod(1, keepdim=True),  # how much of j
+        2 * (intersection.clamp(min=0) / box_sizes(j)).prod(1, keepdim=True),  # how much of j
         nodes[graph.source],
         nodes[graph.target],
     ]
@@ -75,8 +71,7 @@ class TRGATBoxes(TRGATOrRival):
     def __init__(self, s: Any, classes: Sequence[str], zoo: socrel.Zoo | None = None) -> None:
         socrel.Model.__init__(self, s)
         self.node_mlp = mlp(NODE_FEATURES, s.dim, s.dim)
-        has_edges = s.reasoning in ("trgat", "pairwise")
-        self.edge_mlp = mlp(EDGE_FEATURES, s.dim, s.dim) if has_edges else nn.Identity()
+        self.edge_mlp = mlp(EDGE_FEATURES, s.dim, s.dim) if has_edges(s) else None
         self.reasoner = self.make_reasoner(s, len(classes))
         if s.contrast:
             self.mapper = mlp(s.dim, s.dim, 128)
@@ -85,20 +80,19 @@ class TRGATBoxes(TRGATOrRival):
         boxes, graph = torch.cat(batch.boxes), batch.graph
         aspect_ratios = torch.tensor(batch.aspect_ratios, dtype=boxes.dtype)
         nodes = node_features(boxes, socrel.to_device(aspect_ratios, boxes.device), graph)
-        edges = edge_features(boxes, nodes, graph)
-        out = self.reasoner(self.node_mlp(nodes), self.edge_mlp(edges), graph)
+        edges = torch.empty(0)
+        if self.edge_mlp is not None:
+            edges = self.edge_mlp(edge_features(boxes, nodes, graph))
+        out = self.reasoner(self.node_mlp(nodes), edges, graph)
         projected = self.mapper(out.people) if self.settings.contrast else None
         return Output(out.logits, projected, out.attention if explain else {})
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:
         names = {"reasoning", "gat", "dim", "heads", "layers", "triangles", "dropout"}
-        names |= {
-            "focal_alpha",
-            "focal_gamma",
-            "contrast",
-            *(["contrast_tau"] if s.contrast else []),
-        }
+        names |= {"focal_alpha", "focal_gamma", "contrast"}
+        if s.contrast:
+            names.add("contrast_tau")
         return names - UNREAD[s.reasoning]
 
     @classmethod

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import socrel
-from socrel import Batch, Output
+from socrel import Batch, Output, box_sizes
+from socrel_kit.pretrained.corpora import zero_shot_prompts
 from socrel_kit.util import logistic
 
 # The parts of a pair's features, in order, and the scale of each after standardisation.
@@ -33,18 +34,14 @@ RECIPE: dict[str, Any] = dict(
 
 def pair_geometry(boxes: Tensor) -> Tensor:
     """Where each pair stands, the same in either order: (n, 4) -> (pairs, 17)."""
-
-    def size_of(x: Tensor) -> Tensor:  # (pairs, 2): width and height
-        return (x[:, 2:] - x[:, :2]).clamp(min=1e-3)
-
     a, b = socrel.pair_members(boxes)
-    size = (size_of(a) + size_of(b)) / 2
+    size = (box_sizes(a) + box_sizes(b)) / 2
     parts = [
         (a + b)[:, 1::2] / 2,  # how high their tops and bottoms are
         (a - b).abs(),  # how far apart their four sides are...
         socrel.box_gaps(boxes),  # ...and the same in body sizes
-        2 * size / size_of(socrel.union_boxes(boxes)) - 1,  # the overlap, negative for a gap
-        (size_of(a) / size_of(b)).log().abs(),
+        2 * size / box_sizes(socrel.union_boxes(boxes)) - 1,  # the overlap, negative for a gap
+        (box_sizes(a) / box_sizes(b)).log().abs(),
         size.log(),
         torch.full_like(a[:, :1], math.log(len(boxes))),  # a crowd holds more strangers
     ]
@@ -70,7 +67,7 @@ class Socrel(socrel.Model):
     def __init__(self, s: Any, classes: Sequence[str], zoo: Any) -> None:
         super().__init__(s)
         self.clip = zoo.clip(s)
-        self.sentences = [f"a photo of {name} people." for name in classes]
+        self.sentences = zero_shot_prompts(classes)
         self.clip.tokens_left(self.sentences)  # raises if a class name is too long
         pooled = 3 * self.clip.image_width
         widths = [pooled, pooled, pooled, self.clip.r, 17, len(classes)]
@@ -138,11 +135,11 @@ class Socrel(socrel.Model):
     @torch.no_grad()
     def prepare(self, batches: Iterable[tuple[Batch, Tensor]]) -> dict[str, float]:
         """Standardise each feature over the training pairs, and solve for the best weights."""
-        chunks, labels, weights, photo = logistic.collect(batches, self.features)
+        chunks, labels, weights, photo = logistic.collect_pairs(batches, self.features)
         pairs = sum(len(x) for x in chunks)
         mean = torch.stack([x.sum(0) for x in chunks]).sum(0) / pairs
         std = (torch.stack([(x - mean).square().sum(0) for x in chunks]).sum(0) / pairs).sqrt()
-        scale = self.scale.cpu() * logistic.reciprocal(std)
+        scale = self.scale.cpu() * logistic.inverse_std(std)
         self.mean.copy_(mean)
         self.scale.copy_(scale)
         self.photos.fill_(len(photo.unique()))

@@ -134,13 +134,17 @@ UNREAD = {  # of TRGAT's settings, and GAT's one
 }
 
 
+def has_edges(s: Any) -> bool:
+    """GAT and GR2N read only the nodes' features."""
+    return s.reasoning in ("trgat", "pairwise")
+
+
 class TRGATOrRival(socrel.TRGAT):
     """TRGAT, with the reasoning that the setting `reasoning` names."""
 
     def __init__(self, s: Any, classes: Sequence[str], zoo: socrel.Zoo) -> None:
         super().__init__(s, classes, zoo)
-        self.has_edges = s.reasoning in ("trgat", "pairwise")
-        if not self.has_edges:
+        if not has_edges(s):
             del self.edge_encoder, self.gap_encoder
 
     def make_reasoner(self, s: Any, classes: int) -> nn.Module:
@@ -149,7 +153,7 @@ class TRGATOrRival(socrel.TRGAT):
         return REASONERS[s.reasoning](s, classes)
 
     def to_edges(self, maps: list[Tensor], batch: Batch) -> Tensor:
-        return super().to_edges(maps, batch) if self.has_edges else torch.empty(0)
+        return super().to_edges(maps, batch) if has_edges(self.settings) else torch.empty(0)
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:

@@ -63,7 +63,8 @@ class CachedDualEncoder(socrel.DualEncoder):
 
     def encode_images(self, images: list[Tensor]) -> tuple[Tensor, Tensor]:
         hidden_states, embeddings = zip(*self.feature_cache(self.compute_images, images))
-        return torch.stack(hidden_states), torch.stack(embeddings)
+        by_layer = torch.stack(hidden_states, dim=1)  # so that each layer's states are contiguous
+        return by_layer.transpose(0, 1), torch.stack(embeddings)
 
     def compute_images(self, images: list[Tensor]) -> list[Tensors]:
         return list(zip(*super().encode_images(images)))

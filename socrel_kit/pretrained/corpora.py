@@ -20,3 +20,8 @@ def load_corpora(full: bool = False) -> dict[str, list[str]]:
 def without_offensive(corpora: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     excluded = {*load_corpora(full=True)["object"][:ANIMALS], *LISTS["offensive"]}
     return {name: [x for x in words if x not in excluded] for name, words in corpora.items()}
+
+
+def zero_shot_prompts(classes: Sequence[str]) -> list[str]:
+    """The sentences from which a linear probe takes its prior for each class."""
+    return [f"a photo of {name} people." for name in classes]

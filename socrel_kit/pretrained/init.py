@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import socrel
+from socrel_kit.pretrained.corpora import zero_shot_prompts
 from socrel_kit.util import logistic
 
 # The prompts are about 13 long, so beside this they start as a small correction, and change slowly.
@@ -63,17 +64,17 @@ def solve_photo_probe(
         _, _, image_embeddings = model.encode_images(batch.images)
         return image_embeddings[batch.graph.photo_of_pair]
 
-    chunks, *others = logistic.collect(batches, embed)
+    chunks, *others = logistic.collect_pairs(batches, embed)
     embeddings = torch.cat(chunks)  # (pairs, r)
     x = F.normalize(embeddings, dim=1)
     mean, r = x.mean(0), x.shape[1]
-    scale = 2 / r**0.5 * logistic.reciprocal(x.std(0, correction=0))
+    scale = 2 / r**0.5 * logistic.inverse_std(x.std(0, correction=0))
     zero_shot = torch.zeros(len(classes), r)  # the L2 penalty pulls the weights towards these
     if isinstance(model.encoders, socrel.CLIP):
-        names = model.encoders.embed_sentences([f"a photo of {name} people." for name in classes])
+        names = model.encoders.embed_sentences(zero_shot_prompts(classes))
         names = F.normalize(names.float().cpu(), dim=1)
         names = names - names.mean(0)
-        zero_shot = 0.2 * names * logistic.reciprocal((x @ names.T).std(0, correction=0))[:, None]
+        zero_shot = 0.2 * names * logistic.inverse_std((x @ names.T).std(0, correction=0))[:, None]
     pairs = logistic.LabelledPairs([(x - mean) * scale], (x - mean) @ zero_shot.T, *others)
     weight, bias, _ = logistic.solve(pairs, l2=1.0, iterations=200)
     weight = weight * scale + zero_shot
@@ -84,11 +85,13 @@ def solve_photo_probe(
 
 @torch.no_grad()
 def init_from_linear_probe(
-    model: socrel.ConSoR, classes: list[str], batches: Iterable[tuple[socrel.Batch, Tensor]]
+    model: socrel.Model, classes: list[str], batches: Iterable[tuple[socrel.Batch, Tensor]]
 ) -> None:
     """Linear probing before fine-tuning. After init_near_identity, Eq. 12's output is about half
     of the image embedding, so the classifier can be set to give the probe's logits. The adapter
     and the reasoning then learn only what the probe lacks: how a photo's pairs differ."""
+    if not isinstance(model, socrel.ConSoR):  # a model of your own with only ConSoR's recipe
+        return
     weight, norm = solve_photo_probe(model, classes, batches)
     for module in model.modules():
         if isinstance(module, socrel.GlobalFusion):

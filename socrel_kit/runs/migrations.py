@@ -75,9 +75,9 @@ def migrate_seen(
     stored: Any, scenes: list[Scene], run_photos: Callable[[], list[Scene]]
 ) -> tuple[dict[str, list[str]], list[Scene]]:
     """The seen.json of format 1 listed photos by name and boxes. Those that are still in place give
-    their signatures, and the scenes that it lists are dropped at once."""
+    their signatures, and the scenes that it lists are dropped at once. Format 4 added pairs."""
     if not isinstance(stored, list):
-        return stored, scenes
+        return {"pairs": []} | stored, scenes
     ids = set(stored)
     found = {format1_id(x): x.identity for x in [*scenes, *run_photos()] if x.identity}
     if lost := len(ids - found.keys()):
@@ -86,7 +86,8 @@ def migrate_seen(
             "it knows those only by name and boxes, and would miss a copy."
         )
     signatures = [found[key].signature for key in ids & found.keys()]
-    return {"seen": signatures, "new": []}, [x for x in scenes if format1_id(x) not in ids]
+    record = {"seen": signatures, "new": [], "pairs": []}
+    return record, [x for x in scenes if format1_id(x) not in ids]
 
 
 class Format2Export(Export):

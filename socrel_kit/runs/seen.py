@@ -31,7 +31,7 @@ def seen_record(data: Data, model: socrel.Model, config: Config) -> dict[str, li
     seen = data.splits["train"] + data.splits["val"]
     duplicates = set(map(id, data.duplicates.get("test", [])))
     new = [scene for scene in data.splits["test"] if id(scene) not in duplicates]
-    pairs = prior_pairs() if config.box_prior else set()
+    pairs = set(prior_pairs()) if config.box_prior else set()
     for scene in [] if model.reads_pixels(config) else seen:
         pairs |= pair_hashes(scene, scene.labels)
     return {
@@ -41,11 +41,12 @@ def seen_record(data: Data, model: socrel.Model, config: Config) -> dict[str, li
     }
 
 
+@cache
 def prior_pairs() -> set[str]:
     return set(json.loads((PRIOR / "seen.json").read_bytes())["pairs"])
 
 
-def check_prior_is_fair(data: Data) -> None:
+def check_prior_has_no_leak(data: Data) -> None:
     scored = data.splits["val"] + data.splits["test"]
     if known := len(scored) - len(without_pairs(scored, prior_pairs())):
         raise UserError(
@@ -64,7 +65,7 @@ def unseen(folder: Path, scenes: list[Scene], run_photos: Callable[[], list[Scen
             "out of the score. --resume writes it again."
         ) from None
     stored, scenes = migrate_seen(stored, scenes, run_photos)
-    scenes = without_pairs(scenes, set(stored.get("pairs", [])))
+    scenes = without_pairs(scenes, set(stored["pairs"]))
     new, theirs = set(stored["new"]), stored["seen"]
     doubtful = [x for x in scenes if x.identity and x.identity.digest not in new]
     ours = [x.identity.signature for x in doubtful if x.identity]

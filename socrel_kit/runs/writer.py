@@ -21,7 +21,7 @@ from socrel_kit.data.scenes import Data
 from socrel_kit.models import count_trainable, recipe_of
 from socrel_kit.runs.folder import FORMAT, annotations_hash, data_fingerprints, open_run, users_code
 from socrel_kit.runs.migrations import migrate_checkpoint
-from socrel_kit.runs.seen import check_prior_is_fair, seen_record
+from socrel_kit.runs.seen import check_prior_has_no_leak, seen_record
 from socrel_kit.settings import MACHINE_SETTINGS, Config
 from socrel_kit.util import distributed
 from socrel_kit.util.errors import UserError
@@ -88,7 +88,7 @@ class RunWriter:
     def begin(self, model: socrel.Model, data: Data, code: str) -> dict[str, Any]:
         """Write what the run is. Returns its last checkpoint, or an empty one."""
         if self.config.box_prior:
-            check_prior_is_fair(data)
+            check_prior_has_no_leak(data)
         self.parameters = count_trainable(model)
         self.annotations = annotations_hash(data)
         if self.folder:

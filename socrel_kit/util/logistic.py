@@ -39,7 +39,7 @@ def pair_weights(graph: Graph) -> Tensor:
     return graph.is_edge.sum((1, 2))[graph.photo_of_pair].rsqrt()
 
 
-def collect(
+def collect_pairs(
     batches: Iterable[tuple[Batch, Tensor]], features: Callable[[Batch], Tensor]
 ) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
     """The labelled pairs' features, in a chunk for each batch, and their labels, weights and
@@ -55,7 +55,7 @@ def collect(
     return list(chunks), labels, weights, photo
 
 
-def reciprocal(std: Tensor) -> Tensor:
+def inverse_std(std: Tensor) -> Tensor:
     """What standardises each feature. A constant one is dropped."""
     return torch.where(std > 1e-5, 1 / std, 0)
 
