@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from socrel_kit.data import downloads, duplicates
 from socrel_kit.data.photos import PHOTO_SUFFIXES
 from socrel_kit.data.scenes import SPLITS, Box, Data, Scene, scene_problems
+from socrel_kit.data.splits import with_limit
 from socrel_kit.data.tables import ReaderRules, read_table
 from socrel_kit.data.toy import toy_world
 from socrel_kit.evaluation.report import NEAR_DUPLICATES
@@ -305,6 +306,7 @@ def require_valid(
     allow_duplicates: bool = False,
     use_cache: bool = True,
     needs_photos: bool = True,
+    limit: int = 0,
 ) -> Data:
     """The data, once it is fit to use. Otherwise one error that lists every mistake."""
     missing = [scene for scene in data.scenes if needs_photos and scene.missing]
@@ -322,6 +324,8 @@ def require_valid(
             f"{len(missing)} of {total} photos are missing. Check --root, "
             "or pass --skip-missing to use those that are there."
         ]
+    if limit and "train" in data.splits and not data.is_small:  # so that the rest are never opened
+        data.splits = with_limit(data, limit).splits
     if not needs_photos and name in DOWNLOADS:
         # Opening them all would take longer than the training. The test photos are identified, if
         # they are there, so that --compare can put this run beside those that read pixels.
@@ -349,7 +353,7 @@ def load(
 
     needs_sizes = config.frame == "photo" and not all(x.annotated_size for x in data.scenes)
     needs_photos = needs_sizes or recipe_of(config.model).cls.reads_pixels(config)
-    options = config.skip_missing, rules.allows_duplicates, use_cache, needs_photos
+    options = config.skip_missing, rules.allows_duplicates, use_cache, needs_photos, config.limit
     require_valid(data, config.data, config.root, *options)
     if config.memory == "objects":
         from socrel_kit.pretrained.cache import DiskCache
@@ -362,6 +366,8 @@ def load(
 
 def describe(data: Data) -> str:
     sizes = ", ".join(f"{len(scenes)} {split}" for split, scenes in data.splits.items())
+    if data.folds:
+        sizes = f"{len(data.splits['train'])}, cross-validated in {len(data.folds)} folds"
     return f"photos: {sizes}" + (f", and {data.unlabelled} unlabelled" if data.unlabelled else "")
 
 

@@ -205,6 +205,8 @@ class Output:
     attention: dict[str, Tensor] = field(default_factory=dict)  # filled when explain=True
     words: list[Words] = field(default_factory=list)  # those selected for each photo's prompts
     weights: Tensor | None = None  # (Q,), for a loss in which some pairs count more
+    features: Tensor | None = None  # (Q, Model.feature_width), for a linear probe on new classes
+    extras: dict[str, Tensor] = field(default_factory=dict)  # for an auxiliary loss of your own
 
 
 class Zoo:
@@ -226,6 +228,7 @@ class Model(nn.Module):
     explain=True also holds the attention weights."""
 
     temperature: Tensor
+    feature_width = 0  # of Output.features, if it returns any
 
     def __init__(self, s: Settings, classes: Sequence[str] = (), zoo: Zoo | None = None) -> None:
         super().__init__()
@@ -236,7 +239,8 @@ class Model(nn.Module):
         return (logits / self.temperature.to(logits.device)).softmax(-1)
 
     def loss(self, out: Output, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
-        """The mean cross-entropy. labels is (Q,), with -1 for a pair that has none."""
+        """The mean cross-entropy. labels is (Q,), with -1 for a pair that has none. A subclass may
+        return a dictionary of named parts instead, which are added up and logged."""
         total = F.cross_entropy(out.logits, labels, class_weights, ignore_index=-1, reduction="sum")
         return total / (labels >= 0).sum().clamp(min=1)  # ConSoR Eq. 14
 
@@ -304,7 +308,7 @@ class TRGAT(Model):
         out = self.reasoner(nodes, edges, batch.graph)  # logits (Q, C): Eq. 4-8
         projected = self.mapper(out.people) if self.settings.contrast else None  # (P, 128)
         attention = region_attention | out.attention if explain else {}
-        return Output(out.logits, projected, attention)
+        return Output(out.logits, projected, attention, extras=out.extras)
 
     def to_nodes(self, maps: list[Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """A node starts as the features in its person's box: -> (P, D), and the attention."""

@@ -13,12 +13,14 @@ flags.parse_early(__name__, "socrel-train", flags.train_flags)  # before the slo
 import gc
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -26,14 +28,26 @@ from torch.nn.parallel import DistributedDataParallel
 import data_prep
 import socrel
 from socrel_kit import models
-from socrel_kit.config import configure, describe, run_name
+from socrel_kit.config import describe, run_name
 from socrel_kit.data.loader import Loader
 from socrel_kit.data.scenes import Data, Scene
-from socrel_kit.evaluation import compare, metrics, paper_report, report
-from socrel_kit.evaluation.evaluate import NOT_FINITE, Result, evaluate, evaluate_run, validate
-from socrel_kit.pretrained.init import init_from_linear_probe
+from socrel_kit.data.splits import first_photos
+from socrel_kit.evaluation import compare, crossval, metrics, paper_report, report
+from socrel_kit.evaluation.compare_report import compare_runs, markdown
+from socrel_kit.evaluation.evaluate import (
+    NOT_FINITE,
+    Result,
+    calibrate,
+    evaluate,
+    evaluate_run,
+    score_split,
+    validate,
+)
 from socrel_kit.runs import forecast, sweep
-from socrel_kit.runs.writer import RunWriter, default_folder, resolve_run, writing
+from socrel_kit.runs.parent import Parent
+from socrel_kit.runs.prepare import prepare_model
+from socrel_kit.runs.selection import select_photos
+from socrel_kit.runs.writer import RunWriter, default_folder, new_config, resolve_run, writing
 from socrel_kit.settings import Config
 from socrel_kit.util import devices, distributed
 from socrel_kit.util.errors import UserError
@@ -95,6 +109,22 @@ class EMA:
                 self.parameters[name].data = weights
 
 
+def in_float32(out: socrel.Output) -> socrel.Output:
+    """The tensors that a loss reads, after a forward pass in mixed precision."""
+    out.logits = out.logits.float()
+    out.people = None if out.people is None else out.people.float()
+    out.extras = {name: x.float() if x.is_floating_point() else x for name, x in out.extras.items()}
+    return out
+
+
+def named_losses(loss: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+    """The total as "loss" and, if the model named its parts, each as "loss_<name>"."""
+    if isinstance(loss, Tensor):
+        return {"loss": loss}
+    parts = {f"loss_{name}": torch.as_tensor(x) for name, x in loss.items()}
+    return {"loss": torch.as_tensor(sum(parts.values()))} | parts
+
+
 def is_best(history: list[dict[str, Any]], config: Config) -> bool:
     """Whether the last epoch beats the earlier ones on validation. Epochs before number
     config.settle * config.epochs, rounded down, do not count: they could win only by luck."""
@@ -138,6 +168,10 @@ def train_epochs(
     ema = EMA(parameters, config.average)
     dtype = devices.amp_dtype(config.amp, device)  # None for float32
     scaler = torch.GradScaler(device.type, enabled=dtype == torch.float16)  # against underflow
+    # With --init, each step is followed by a weight decay towards the starting weights. It is
+    # weaker the more photos there are to learn from.
+    initial = {name: x.to(device) for name, x in checkpoint.get("initial", {}).items()}
+    decay = config.init_decay / (config.init_decay + len(data.splits["train"]))
     if history and history[-1]["phase"] == phase:  # resume
         models.load_weights(model, checkpoint["weights"])
         optimizer.load_state_dict(checkpoint["optimizer"])
@@ -156,7 +190,7 @@ def train_epochs(
         batches = loader.batched(scenes)
         shards = [distributed.shard(x) for x in batches]  # this process's part of each batch
         progress = loader(shards, f"epoch {epoch + 1}", seed, views)
-        losses = []
+        losses = defaultdict(list)  # each step's, by name
         model.train()
         with devices.seeded(random.Random(f"{seed}/{distributed.rank()}").getrandbits(63), device):
             for n, (batch, labels) in enumerate(progress):
@@ -167,30 +201,33 @@ def train_epochs(
                 # The forward pass runs in mixed precision, and the loss in float32.
                 with devices.autocast(device, dtype):
                     out = wrapped(batch)
-                out.logits = out.logits.float()
-                if out.people is not None:  # the embeddings for the contrastive loss
-                    out.people = None if refit else out.people.float()
+                out = in_float32(out)
+                if refit:
+                    out.people = None  # the embeddings for the contrastive loss
                 out, labels = distributed.gather_batch(out, labels, len(batches[n]))
-                loss = model.loss(out, labels, class_weights)
+                parts = named_losses(model.loss(out, labels, class_weights))
 
                 # DDP averages the processes' gradients, but the whole batch's loss needs their sum.
                 optimizer.zero_grad()
-                scaler.scale(loss * distributed.world_size()).backward()
+                scaler.scale(parts["loss"] * distributed.world_size()).backward()
                 if config.clip_grad:
                     scaler.unscale_(optimizer)
                     nn.utils.clip_grad_norm_(parameters.values(), config.clip_grad)
                 scaler.step(optimizer)
                 scaler.update()
+                for name in initial.keys() & parameters.keys():
+                    parameters[name].detach().lerp_(initial[name], decay)
                 ema.update(step)
 
-                losses.append(loss.item())
-                if not math.isfinite(losses[-1]):
+                for name, value in parts.items():
+                    losses[name].append(value.item())
+                if not math.isfinite(losses["loss"][-1]):
                     raise UserError(NOT_FINITE)
-                progress.set_postfix(loss=f"{mean(losses[-20:]):.3f}", refresh=False)
+                progress.set_postfix(loss=f"{mean(losses['loss'][-20:]):.3f}", refresh=False)
 
         with ema.applied():
             val = validate(model, data, loader)
-            record_epoch(checkpoint, phase, val, loss=mean(losses))
+            record_epoch(checkpoint, phase, val, **{name: mean(x) for name, x in losses.items()})
             if is_best(history, config):
                 checkpoint["best"] = models.stored_weights(model)
         checkpoint["weights"] = models.stored_weights(model)
@@ -207,18 +244,15 @@ def train_model(
     loader: Loader,
     checkpoint: Checkpoint,
     on_epoch_end: Callable[[Checkpoint], None],
+    parent: Parent | None = None,
 ) -> None:
     """Run or resume prepare(), the epochs and the refit, and then load the best weights."""
     history = checkpoint["history"]
     if not history:
-        scenes = sorted(data.splits["train"], key=lambda scene: scene.name)
-        random.Random(0).shuffle(scenes)
-        batches = loader.batched(scenes)
-        with devices.seeded(config.seed, loader.device):
-            if config.probe_first:
-                init_from_linear_probe(model.eval(), data.classes, loader(batches, "linear probe"))
-            with loader(batches, "preparing") as progress:
-                checkpoint["prepared"] = model.eval().prepare(progress)
+        scenes = data.splits["train"]
+        checkpoint["prepared"] = prepare_model(model, config, scenes, data.classes, loader, parent)
+        if parent:
+            checkpoint["initial"] = models.stored_weights(model)
 
     if model.takes_steps(config) and models.count_trainable(model):
         train_epochs(model, config, data, loader, checkpoint, on_epoch_end)
@@ -237,10 +271,31 @@ def train_model(
     models.load_weights(model, checkpoint["best"])
 
 
+def cross_validate(
+    model: socrel.Model,
+    config: Config,
+    data: Data,
+    loader: Loader,
+    checkpoint: Checkpoint,
+    parent: Parent | None,
+) -> np.ndarray:
+    """For a small table: the out-of-fold probabilities, on which the model is also calibrated.
+    The model itself ends up fitted to all the photos."""
+    logits = crossval.out_of_fold_logits(model, config, data, loader, parent)
+    scenes = first_photos(data.splits["train"], config.limit)
+    checkpoint["prepared"] = prepare_model(model, config, scenes, data.classes, loader, parent)
+    checkpoint["history"].clear()  # there is nothing to resume from
+    record_epoch(checkpoint, "train", calibrate(model, logits, data))
+    checkpoint["best"] = models.stored_weights(model)
+    return model.probabilities(logits).numpy()
+
+
 def training_code_hash(model: str) -> str:
     """A hash of all the code that decides a run's outputs, so that a sweep detects stale runs."""
     cls = models.recipe_of(model).cls
-    return code_hash([cls, models.build, models.make_loader, Scene, train_model, evaluate])
+    return code_hash(
+        [cls, models.build, models.make_loader, Scene, train_model, cross_validate, evaluate]
+    )
 
 
 def fit(
@@ -254,11 +309,13 @@ def fit(
     """Train, then score the best epoch on validation and test. Without out, no run is written.
     verbose prints a log, and progress only the progress bars."""
     log = distributed.print_once if verbose else lambda text: None
-    run = RunWriter(out, config, resume)
-    config = run.config
+    run = RunWriter(out, config, resume, data_prep.load)
+    config, parent = run.config, run.parent
     log(describe(config))
-    data = data or data_prep.load(config, run.rules)
+    data = select_photos(data or data_prep.load(config, run.rules), config, parent)
     log(data_prep.describe(data))
+    if parent:
+        log(parent.describe(data.classes))
 
     loader = models.make_loader(config, progress=(verbose or progress) and distributed.rank() == 0)
     devices.check_mps_gradients(loader.device)
@@ -277,17 +334,26 @@ def fit(
         log(report.epoch_text(checkpoint["history"][-1]))
         run.save_checkpoint(checkpoint)
 
-    train_model(model, config, data, loader, checkpoint, on_epoch_end)
-    val, _ = evaluate(model, data, "val", loader)
-    test, probabilities = evaluate(model, data, "test", loader)
-    history, scores = checkpoint["history"], {"val": val, "test": test}
+    scores, probabilities = {}, {}
+    if data.folds:
+        out_of_fold = cross_validate(model, config, data, loader, checkpoint, parent)
+        on_epoch_end(checkpoint)
+        for split in "val", "test":
+            scores[split], probabilities[split] = score_split(out_of_fold, data, split), out_of_fold
+    else:
+        train_model(model, config, data, loader, checkpoint, on_epoch_end, parent)
+        for split in "val", "test":
+            scores[split], probabilities[split] = evaluate(model, data, split, loader)
+    if reference := crossval.reference_scores(config, data, parent, data_prep.load):
+        scores["test"]["reference"] = reference
+    history = checkpoint["history"]
     log(f"\n{report.scores_text(scores)}")
     if run.folder:
         run.save_best(checkpoint["best"], history)
         with writing(run.folder):
             report.write_results(run.folder, data, history, scores, probabilities)
         log(f"\nsaved in {run.folder}")
-    return Result(model, config, data, history, scores, probabilities)
+    return Result(model, config, data, history, scores, probabilities["test"])
 
 
 def fit_sweep(jobs: sweep.Jobs, folder: Path) -> None:
@@ -297,7 +363,8 @@ def fit_sweep(jobs: sweep.Jobs, folder: Path) -> None:
     # If any run needs detected objects, load the data with its settings.
     config = max(jobs.values(), key=lambda x: x.memory == "objects")
     data = data_prep.load(config, existing[0].rules if existing else None)
-    pending = sweep.pending_jobs(jobs, existing, data, folder)
+    parent = Parent(config, data_prep.load) if config.init else None
+    pending = sweep.pending_jobs(jobs, existing, data, parent, folder)
     for n, (out, config) in enumerate(pending.items(), start=1):
         gc.collect()  # free the previous model, which has reference cycles
         distributed.print_once(f"run {n} of {len(pending)}: {run_name(config)}, seed {config.seed}")
@@ -309,7 +376,8 @@ def main(argv: list[str] | None) -> None:
     args = flags.train_flags(argv)
     models.load_plugins(args.plugin)
     if args.compare:
-        return compare.compare_runs(compare.finished_runs(args.compare), args.against, args.draw)
+        runs = compare.finished_runs(args.compare)
+        return compare_runs(runs, args.against, args.draw, args.split or "test", args.out)
     if args.eval:
         evaluate_run(args.eval, args.settings, data_prep.load, args.out, args.mistakes)
         return
@@ -320,11 +388,11 @@ def main(argv: list[str] | None) -> None:
             if distributed.rank() == 0:
                 print(f"\n{paper_report.PaperReport(args.table, rows).write(folder)}")
         elif args.seeds:
-            config = configure(**args.settings)
+            config = new_config(args.settings)
             folder = Path(args.out or default_folder(config.model, config.data, args.resume))
             jobs = sweep.seed_jobs(config, args.seeds, folder)
             fit_sweep(jobs, folder)
-            distributed.print_once(f"\n{compare.markdown(compare.read_tables(jobs))}")
+            distributed.print_once(f"\n{markdown(compare.read_tables(jobs))}")
         else:
             config, folder = resolve_run(args.settings, args.out, args.resume)
             fit(config, folder, args.resume, verbose=True)

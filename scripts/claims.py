@@ -10,9 +10,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import train
-from socrel_kit.evaluation import compare
+from socrel_kit.evaluation import compare, compare_report
 from socrel_kit.evaluation.paper_report import TABLES
 from socrel_kit.evaluation.report import number
+from socrel_kit.util.markup import markdown_table
 
 LEVELS = ["coarse", "fine"]
 OTHERS = ["socrel", "clip-zeroshot", "clip-frozen", "consor-visual"]
@@ -62,7 +63,7 @@ def print_tables(out):
             x = row(level, title)
             each = ", ".join(number(run["mAP"]) for run in x.scores)
             others = [number(x.mean(key)) for key in ("accuracy", "transitivity")]
-            scores.append([level, title, compare.cell(x.estimate("mAP")), each, *others])
+            scores.append([level, title, compare_report.cell(x.estimate("mAP")), each, *others])
 
     claims = [["claim", *LEVELS, "the papers'", "verdict"]]
     for claim, a, b in CLAIMS:
@@ -70,15 +71,15 @@ def print_tables(out):
         ours = [row(level, a).minus(row(level, b), key) for level in LEVELS]
         pairs = [[ROWS[x].get("pisc", {}).get(level) for x in (a, b)] for level in LEVELS]
         theirs = ", ".join(number(x - y, signed=True) for x, y in pairs if x and y)
-        cells = [compare.cell(x, signed=True) for x in ours]
+        cells = [compare_report.cell(x, signed=True) for x in ours]
         claims.append([claim, *cells, theirs or "-", verdict(ours)])
     for header, *lines in scores, claims:
-        print(compare.markdown_table(dict(zip(header, zip(*lines)))), end="\n\n")
+        print(markdown_table(dict(zip(header, zip(*lines)))), end="\n\n")
 
 
 def verdict(differences):
     words = {"higher": "supported", "lower": "contradicted", "undecided": "undecided"}
-    found = [words[compare.verdict(x)] for x in differences]
+    found = [words[compare_report.verdict(x)] for x in differences]
     if found[0] == found[1]:
         return found[0]
     return ", ".join(f"{word} at {x}" for word, x in zip(found, LEVELS) if word != "undecided")

@@ -24,13 +24,13 @@ from socrel_kit import models
 from socrel_kit.config import configure
 from socrel_kit.data.splits import shuffled
 from socrel_kit.evaluation import metrics
-from socrel_kit.evaluation.compare import markdown_table
 from socrel_kit.evaluation.evaluate import evaluate
 from socrel_kit.evaluation.report import with_interval
 from socrel_kit.inference.groups import MIN_CONFIDENCE
 from socrel_kit.models import make_loader
 from socrel_kit.runs.folder import load_model
 from socrel_kit.util.files import TRAINED, write_json
+from socrel_kit.util.markup import Code, markdown_table
 
 BOXES = "trgat-boxes-pisc"
 RECIPES = {
@@ -108,7 +108,7 @@ def main(sample, annotations, *names):
         for name in names or RECIPES:
             if name != "card":
                 make(name, sample, annotations, Path(scratch))
-    columns = {f"`{name}`": column(name, sample) for name in RECIPES if name != BOXES}
+    columns = {Code(name): column(name, sample) for name in RECIPES if name != BOXES}
     table = {"": list(next(iter(columns.values())))}
     print(markdown_table(table | {name: list(cells.values()) for name, cells in columns.items()}))
 

@@ -85,7 +85,7 @@ class TRGATBoxes(TRGATOrRival):
             edges = self.edge_mlp(edge_features(boxes, nodes, graph))
         out = self.reasoner(self.node_mlp(nodes), edges, graph)
         projected = self.mapper(out.people) if self.settings.contrast else None
-        return Output(out.logits, projected, out.attention if explain else {})
+        return Output(out.logits, projected, out.attention if explain else {}, extras=out.extras)
 
     @classmethod
     def reads(cls, s: Any) -> set[str]:

@@ -1,5 +1,6 @@
 """A model's recipe, a preset and what the user typed -> the settings of one run."""
 
+from pathlib import Path
 from typing import Any
 
 from socrel_kit.models import MODELS, recipe_of
@@ -9,6 +10,7 @@ from socrel_kit.util.errors import raise_problems
 
 UNNAMED = MACHINE_SETTINGS | {"data", "level", "skip_missing", "preset", "seed"}  # in a run's name
 COMMON = UNNAMED | {"model", "toy_photos", "amp", "batch_size", "test_size", "box_prior"}
+COMMON |= {"limit", "init"}
 OPTIMISATION = {"optimizer", "lr", "weight_decay", "warmup", "clip_grad", "average"}
 OPTIMISATION |= {"epochs", "balance", "select", "settle"}
 
@@ -18,7 +20,7 @@ def settings_read(config: Config) -> set[str]:
     recipe = recipe_of(config.model)
     names = COMMON | recipe.cls.reads(config) | set(recipe.extra) | recipe.named
     if recipe.cls.takes_steps(config):
-        names |= OPTIMISATION
+        names |= OPTIMISATION | ({"init_decay"} if config.init else set())
     if not recipe.cls.reads_pixels(config):
         names = names - {"test_size", "box_prior"} | {"frame"}
     elif recipe.cls.views(config):
@@ -48,6 +50,13 @@ def preset_config(model: str, data: str, preset: Any) -> Config:
 
 def configure(model: str = "trgat", data: str = "toy", **settings: Any) -> Config:
     """A preset with the caller's changes. A setting that the model would not read is refused."""
+    return configure_inheriting({}, model, data, settings)
+
+
+def configure_inheriting(
+    inherited: dict[str, Any], model: str, data: str, settings: dict[str, Any]
+) -> Config:
+    """configure, with a parent's settings between the preset and the caller's."""
     recipe = recipe_of(model)
     of_other_models = {key for other in MODELS.values() for key in other.extra} - set(recipe.types)
     given = {key: settings[key] for key in settings if key not in of_other_models}
@@ -55,7 +64,7 @@ def configure(model: str = "trgat", data: str = "toy", **settings: Any) -> Confi
     if "preset" not in given:
         on_cuda = pick_device(given.get("device", "auto")).type == "cuda"
         given["preset"] = "paper" if on_cuda and data != "toy" else "laptop"
-    config = preset_config(model, str(data), given["preset"]).replace(**given)
+    config = preset_config(model, str(data), given["preset"]).replace(**inherited | given)
     config.clip = config.clip.replace("/", "-")  # the papers write ViT-B/16
 
     problems, read = list(recipe.cls.problems(config)), settings_read(config)
@@ -87,11 +96,13 @@ def differences(config: Config, preset: str) -> list[tuple[str, Any, Any]]:
 def run_name(config: Config) -> str:
     """The model, and the settings that differ from its preset."""
     words = [config.model, *(["preset=paper"] if config.preset == "paper" else [])]
+    config = config.replace(init=Path(config.init).name)
     return " ".join(words + [f"{key}={x}" for key, x, _ in differences(config, config.preset)])
 
 
 def describe(config: Config) -> str:
-    text = ", ".join(f"{key} {x} (full: {full})" for key, x, full in differences(config, "paper"))
+    changed = differences(config.replace(init="", limit=0), "paper")
+    text = ", ".join(f"{key} {x} (full: {full})" for key, x, full in changed)
     return (
         f"{config.model} on {config.data} ({config.level}), preset {config.preset}. "
         f"Differences from the full recipe: {text or 'none'}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import socrel
-from socrel_kit import baselines, boxes, probe, rivals
+from socrel_kit import baselines, boxes, probe, rivals, transfer
 from socrel_kit.data.loader import BoxCollator, Collator, Loader
 from socrel_kit.pretrained.cache import DiskCache
 from socrel_kit.pretrained.init import init_near_identity
@@ -128,13 +128,16 @@ def build(
     if config.finetune and "finetune" in cls.reads(config):
         cache = None
     zoo = CachingZoo(device, amp_dtype(config.amp, device), cache, config.full_corpora)
+    own_classes = list(config.parent_classes) or classes
     try:
         with seeded(config.seed):
-            model = cls(config, classes, zoo)
+            model = cls(config, own_classes, zoo)
             if config.gentle_start:
                 init_near_identity(model)
             if config.box_prior:
-                boxes.add_box_prior(model, classes, config.box_prior)
+                boxes.add_box_prior(model, own_classes, config.box_prior)
+            if config.parent_classes:
+                transfer.add_head(model, len(own_classes), len(classes))
     except socrel.PromptTooLong:
         longest = max(classes, key=len)
         raise UserError(f"the class name {longest!r} is too long for CLIP's prompts.") from None

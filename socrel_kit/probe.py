@@ -79,13 +79,15 @@ class Socrel(socrel.Model):
         self.register_buffer("scale", torch.cat(scales))
         self.register_buffer("mean", torch.zeros_like(self.scale))
         self.register_buffer("photos", torch.ones(()))
-        self.probe = nn.Linear(sum(widths[:-1]), len(classes))
+        self.feature_width = sum(widths[:-1])
+        self.probe = nn.Linear(self.feature_width, len(classes))
         nn.init.zeros_(self.probe.weight)
 
     def forward(self, batch: Batch, explain: bool = False) -> Output:
         x = (self.features(batch) - self.mean) * self.scale
-        learned, prior = x.split(self.probe.in_features, dim=1)  # the names are a fixed prior
-        return Output(self.probe(learned) + prior, weights=logistic.pair_weights(batch.graph))
+        learned, prior = x.split(self.feature_width, dim=1)  # the names are a fixed prior
+        weights = logistic.pair_weights(batch.graph)
+        return Output(self.probe(learned) + prior, weights=weights, features=learned)
 
     def features(self, batch: Batch) -> Tensor:
         """(Q, all the parts' widths). Only the pooled features are cached, since they are small."""
@@ -148,7 +150,7 @@ class Socrel(socrel.Model):
 
         for x in chunks:  # in place and never concatenated, since all of PISC's rows are 1.6 GB
             x.sub_(mean).mul_(scale)
-        learned, prior = zip(*(x.split(self.probe.in_features, dim=1) for x in chunks))
+        learned, prior = zip(*(x.split(self.feature_width, dim=1) for x in chunks))
         labelled = logistic.LabelledPairs(list(learned), torch.cat(prior), labels, weights, photo)
         l2 = logistic.choose_l2(labelled, self.settings.ridge)
         weight, bias, loss = logistic.solve(labelled, l2, iterations=100 * self.settings.epochs)

@@ -23,11 +23,16 @@ class Config(Settings):
     joint_width: int = 512  # r, for ViT and BERT, which have no joint embedding space of their own
     full_corpora: bool = False  # the paper's corpora, with the words that could insult people
     box_prior: float = 0.0  # the weight of trgat-boxes-pisc's log-probabilities in a prediction
+    # Transfer learning
+    init: str = ""  # the trained model or run to start from: the parent
+    init_decay: float = 100.0  # the pull towards its weights, in photos: see train.py
+    parent_classes: tuple[str, ...] = ()  # those that the model has below its new head
     # Data
     data: str = "toy"
     root: str = ""
     level: Literal["fine", "coarse"] = "fine"
     skip_missing: bool = False
+    limit: int = 0  # the most photos to train on; 0: no limit
     toy_photos: int = 400  # for training; validation and test are always the same size
     train_sizes: tuple[int, ...] = (600, 720, 960)  # an augmented view's possible long edges
     test_size: int = 720
@@ -75,7 +80,7 @@ TYPES = {x.name: x.type for x in dataclasses.fields(Config) if x.name != "extra"
 MACHINE_SETTINGS = {"device", "workers", "cache_gb", "root"}  # these may change on resuming
 MAY_BE_ZERO = {
     "seed", "epochs", "refit_epochs", "interpersonal", "contextual", "fusion", "contrast",
-    "dropout", "focal_gamma", "views", "balance", "settle", "box_prior",
+    "dropout", "focal_gamma", "views", "balance", "settle", "box_prior", "limit", "init_decay",
     "weight_decay", "warmup", "clip_grad", "average", "cache_gb",
 }  # fmt: skip
 BELOW_ONE = {"dropout", "focal_alpha", "warmup", "average", "settle"}

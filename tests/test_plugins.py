@@ -224,3 +224,14 @@ def test_imports_run_one_way():
     assert not any(found & {"train", "predict", "data_prep"} for found in kit.values())
     assert not scripts["socrel"] & {*kit, *scripts}
     TopologicalSorter(scripts | kit).prepare()  # raises on a cycle
+
+
+def test_an_auxiliary_loss_trains_and_its_parts_are_logged(table):
+    in_a_cell()
+    config = tiny_config("auxiliary", data=table, epochs=2)
+    before = models.build(config, CLASSES, torch.device("cpu")).reasoner.to_distance.bias
+    assert not torch.equal(train.fit(config, "run").model.reasoner.to_distance.bias, before)
+    header, *rows = read_csv("run/history.csv")
+    for row in (dict(zip(header, row)) for row in rows):
+        parts = float(row["loss_relation"]), float(row["loss_distance"])
+        assert min(parts) > 0 and sum(parts) == pytest.approx(float(row["loss"]))

@@ -95,7 +95,7 @@ def test_consor_learns_what_a_pair_wears(model):
 def test_the_run_folder(run):
     assert {"config.json", "last.pt", "report.png", *RESULTS} < set(os.listdir(run))
     config, scores = (json.loads((run / f"{n}.json").read_text()) for n in ("config", "metrics"))
-    assert config["format"] == 4 and config["packages"]["torch"]
+    assert config["format"] == 5 and config["packages"]["torch"]
     header, *rows = read_csv(run / "predictions.csv")
     assert header == ["image", "a", "b", "label", *config["classes"]]
     assert len(rows) == scores["test"]["pairs"] and all(int(r[1]) < int(r[2]) for r in rows)
@@ -299,7 +299,7 @@ def test_loading_a_run_executes_nothing_from_it(run, tmp_path, capsys):
     text = (copy / "config.json").read_text()
     (copy / "config.json").write_text(text.replace("test_resnet", "local-dir:elsewhere"))
     assert "unknown backbone" in refused(capsys, train.main, "--eval", copy)
-    (copy / "config.json").write_text(text.replace('"format": 4', '"format": 5'))
+    (copy / "config.json").write_text(text.replace('"format": 5', '"format": 6'))
     assert "newer socrel" in refused(capsys, train.main, "--eval", copy)
 
 

@@ -61,11 +61,16 @@ def find_typos(uses: Counter[str]) -> dict[str, str]:
     return typos
 
 
-def class_indices(classes: list[str], known: list[str], source: str, model: str) -> list[int]:
-    """The index of each of some data's classes among a model's. The same spelling comes first."""
+def match_classes(classes: list[str], known: list[str]) -> list[int]:
+    """The index of each of some data's classes among a model's, or -1. The same spelling wins."""
     index = {class_key(name): n for n, name in enumerate(known)}
     index |= {normalise_text(name): n for n, name in enumerate(known)}
-    indices = [index.get(normalise_text(x), index.get(class_key(x), -1)) for x in classes]
+    return [index.get(normalise_text(x), index.get(class_key(x), -1)) for x in classes]
+
+
+def class_indices(classes: list[str], known: list[str], source: str, model: str) -> list[int]:
+    """match_classes, where a class that the model does not know is a mistake."""
+    indices = match_classes(classes, known)
     if unknown := [name for name, n in zip(classes, indices) if n < 0]:
         raise UserError(f"{source} has the classes {unknown}, but {model} knows only {known}.")
     return indices

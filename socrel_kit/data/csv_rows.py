@@ -41,9 +41,13 @@ def records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[s
         raise UserError(f"{path}, line {start + 1}: {open_quote} ({error})") from None
 
 
+def column_name(title: str) -> str:
+    return re.sub("[ -]", "_", normalise_text(title))
+
+
 def as_header(cells: list[str], where: str) -> list[str] | None:
     """The columns' names, or None if this row is no header."""
-    header = [re.sub("[ -]", "_", normalise_text(cell)) for cell in cells]
+    header = [column_name(cell) for cell in cells]
     if len(set(header) & set(COLUMNS)) < 3:
         return None
     wrong = [f"no column {name}" for name in COLUMNS if name not in header]

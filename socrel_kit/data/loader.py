@@ -43,6 +43,7 @@ class Collator(Dataset):
     train_sizes: Sequence[int] = ()  # from which an augmented view draws its long edge
     distinct_views: int = 0  # of each photo over all the epochs, to be cached; 0: no limit
     with_objects: bool = False
+    memo: dict[str, tuple[Tensor, Tensor]] | None = None  # a dictionary keeps the resized photos
 
     def __call__(
         self, scenes: Sequence[Scene], seed: str | None = None, views: int | None = None
@@ -58,7 +59,10 @@ class Collator(Dataset):
         by_photo = []
         for scene in scenes:
             if seed is None:
-                by_photo.append([load_resized(scene, self.test_size, only_shrink=views == 0)])
+                memo = {} if self.memo is None else self.memo
+                if scene.name not in memo:
+                    memo[scene.name] = load_resized(scene, self.test_size, only_shrink=views == 0)
+                by_photo.append([memo[scene.name]])
                 continue
             rng = random.Random(f"{seed}/{scene.name}")
             numbers = rng.sample(range(self.distinct_views or 2**31), views)
@@ -125,6 +129,22 @@ def count_workers(asked: int, device: torch.device, batch_bytes: int) -> int:
     return min(workers, affordable)
 
 
+def batch_scenes(scenes: Sequence[Scene], batch_size: int) -> list[list[Scene]]:
+    """A batch is padded to its largest group, so one with a crowd is split to save memory."""
+    max_edges = max(8192, batch_size * 16**2)
+    batches: list[list[Scene]] = []
+    people = 0  # in the last batch's largest group
+    for scene in scenes:
+        people = max(people, len(scene.boxes))
+        photos = len(batches[-1]) + 1 if batches else 0
+        if 0 < photos <= batch_size and photos * people**2 <= max_edges:
+            batches[-1].append(scene)
+        else:
+            batches.append([scene])
+            people = len(scene.boxes)
+    return batches
+
+
 class Loader:
     """A DataLoader whose workers persist, with a progress bar."""
 
@@ -150,19 +170,7 @@ class Loader:
         )
 
     def batched(self, scenes: Sequence[Scene]) -> list[list[Scene]]:
-        """A batch is padded to its largest group, so one with a crowd is split to save memory."""
-        max_edges = max(8192, self.batch_size * 16**2)
-        batches: list[list[Scene]] = []
-        people = 0  # in the last batch's largest group
-        for scene in scenes:
-            people = max(people, len(scene.boxes))
-            photos = len(batches[-1]) + 1 if batches else 0
-            if 0 < photos <= self.batch_size and photos * people**2 <= max_edges:
-                batches[-1].append(scene)
-            else:
-                batches.append([scene])
-                people = len(scene.boxes)
-        return batches
+        return batch_scenes(scenes, self.batch_size)
 
     def __call__(
         self, batches: list, title: str, seed: str | None = None, views: int | None = None

@@ -6,8 +6,7 @@ import os
 import struct
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -101,17 +100,21 @@ def decode_unterminated_jpeg(path: Path, min_edge: int) -> Image.Image:
     return plain
 
 
-def to_rgb(photo: Image.Image, path: Path) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # these do not say which value is white
-        values = np.asarray(photo, dtype=np.float32)
-        low, high = values.min(), values.max() or 1
-        whites = [x for x in (1, 255, 4095, 65535) if -0.1 * x <= low and x / 17 < high <= 1.2 * x]
-        if not whites:
-            raise UserError(
-                f"{path}: its values run from {low:g} to {high:g}, so it is not clear which is "
-                "white. Save it with 8 bits a channel."
-            )
-        photo = Image.fromarray((255 * values / whites[0]).clip(0, 255).round().astype(np.uint8))
+def to_8_bits(values: np.ndarray, name: object) -> Image.Image:
+    """Other types of number do not say which value is white, so their range decides."""
+    low, high = values.min(), values.max() or 1
+    whites = [x for x in (1, 255, 4095, 65535) if -0.1 * x <= low and x / 17 < high <= 1.2 * x]
+    if not whites:
+        raise UserError(
+            f"{name}: its values run from {low:g} to {high:g}, so it is not clear which is "
+            "white. Save it with 8 bits a channel."
+        )
+    return Image.fromarray((255 * values / whites[0]).clip(0, 255).round().astype(np.uint8))
+
+
+def to_rgb(photo: Image.Image, name: object) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):
+        photo = to_8_bits(np.asarray(photo, dtype=np.float32), name)
     if photo.has_transparency_data:  # viewers show white behind it
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     return photo.convert("RGB")
@@ -135,22 +138,54 @@ def read_photo(
     return to_rgb(photo.transpose(TRANSPOSES[tag]) if tag > 1 else photo, path), (width, height)
 
 
+def from_memory(image: Image.Image | np.ndarray) -> Image.Image:
+    """A PIL image, or an array or a tensor of pixels -> an upright RGB copy."""
+    if not isinstance(image, Image.Image):
+        values, channels = np.asarray(image), (1, 3, 4)
+        if values.ndim == 3 and values.shape[0] in channels and values.shape[2] not in channels:
+            values = values.transpose(1, 2, 0)  # PyTorch's order
+        is_photo = values.ndim == 2 or (values.ndim == 3 and values.shape[2] in channels)
+        if not (is_photo and values.size and values.dtype.kind in "uif"):
+            raise UserError(
+                f"a photo is a path, a PIL image, or an array of shape (height, width, 3); this is "
+                f"of type {type(image).__name__} and shape {values.shape}. Give several as a list."
+            )
+        values = values[..., 0] if values.shape[2:] == (1,) else values
+        is_8_bit = values.dtype == np.uint8
+        image = Image.fromarray(values) if is_8_bit else to_8_bits(values.astype("f4"), "the array")
+    if image.width * image.height > MAX_PIXELS:
+        raise UserError(f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels.")
+    tag = orientation(image)
+    return to_rgb(image.transpose(TRANSPOSES[tag]) if tag > 1 else image, "the image")
+
+
+def note_skipped(paths: Sequence[str], reason: str, folder: Path) -> None:
+    if paths:
+        names = ", ".join(path.removeprefix(f"{folder}{os.sep}") for path in paths[:20])
+        note(f"skipped {len(paths)}, {reason}: {names}{', ...' if len(paths) > 20 else ''}")
+
+
+def only_photos(files: Sequence[str], folder: Path) -> list[Path]:
+    """The photos among some files. The others are named in a note, by their paths from folder."""
+    photos, others, drawings = [], [], []
+    for file in files:
+        if Path(file).suffix.lower() not in PHOTO_SUFFIXES:
+            others.append(file)
+        elif os.access(file, os.R_OK) and is_our_drawing(Path(file)):
+            drawings.append(file)
+        else:
+            photos.append(Path(file))
+    note_skipped(others, "not a photo by its name", folder)
+    note_skipped(drawings, "drawn by socrel", folder)
+    return photos
+
+
 def photos_below(folder: Path) -> list[Path]:
     """The photos in a folder and its subfolders. Whatever else is there is named in a note."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder.")
     files, hidden = files_below(folder, depth=math.inf)
-    photos, skipped = [], defaultdict(list, {"hidden or unreadable": hidden} if hidden else {})
-    for file in files:
-        if Path(file).suffix.lower() not in PHOTO_SUFFIXES:
-            skipped["not a photo by its name"].append(file)
-        elif os.access(file, os.R_OK) and is_our_drawing(Path(file)):
-            skipped["drawn by socrel"].append(file)
-        else:
-            photos.append(Path(file))
-    for reason, paths in skipped.items():
-        names = ", ".join(os.path.relpath(path, folder) for path in paths[:20])
-        note(f"skipped {len(paths)}, {reason}: {names}{', ...' if len(paths) > 20 else ''}")
-    if not photos:
+    note_skipped(hidden, "hidden or unreadable", folder)
+    if not (photos := only_photos(files, folder)):
         raise UserError(f"{folder} holds no photo ({' '.join(sorted(PHOTO_SUFFIXES))}).")
     return photos

@@ -85,7 +85,10 @@ class Data:
     splits: dict[str, list[Scene]]
     problems: list[str] = field(default_factory=list)  # the mistakes that the reader found
     drawn_split: dict[str, list[str]] | None = None  # the photos' names, if the file has no split
-    reader_version: int = 3  # of the rules by which it was read
+    reader_version: int = 4  # of the rules by which it was read
+    is_small: bool = False  # its split was drawn, from so few photos that a test score says little
+    folds: list[list[Scene]] = field(default_factory=list)  # if it is cross-validated
+    seen: dict[str, int] = field(default_factory=dict)  # photos not scored since a model knows them
     unlabelled: int = 0  # photos that are not used, because none of their pairs has a label
     left_out: dict[str, int] = field(default_factory=dict)  # missing photos skipped, by split
     duplicates: dict[str, list[Scene]] = field(default_factory=dict)  # of an earlier split's photos

@@ -16,7 +16,7 @@ from socrel_kit.data.label_studio import Export
 from socrel_kit.data.scenes import MAX_PEOPLE, SPLITS, Box, Data, Pair, Scene
 from socrel_kit.data.splits import draw_split
 from socrel_kit.util.errors import UserError
-from socrel_kit.util.files import files_below, normalise_text
+from socrel_kit.util.files import escape_formula, files_below, normalise_text
 
 SPLIT_NAMES = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
@@ -37,6 +37,7 @@ class ReaderRules:
 
     version = Data.reader_version
     box_tolerance = 2.0  # pixels by which one person's box may differ between rows
+    small_table = 100  # with fewer photos and no split, a table may be cross-validated
     allows_duplicates = False  # in two splits
     export = Export
     find_typos = staticmethod(find_typos)
@@ -46,9 +47,13 @@ class ReaderRules:
             raise UserError(f"{relation} is a missing value. Fill it in, or leave it empty.")
         return class_key(relation)
 
+    def unescape(self, relation: str) -> str:
+        """Without the apostrophe that stops a spreadsheet from running it as a formula."""
+        return relation[1:] if escape_formula(relation[1:]) == relation else relation
+
     def split_column(self, rows: Sequence[Cells], path: Path) -> str | None:
         """The column named split or, failing that, the one that holds train, val and test."""
-        columns = {name for row in rows for name in row} - {*COLUMNS, SURPLUS}
+        columns = {name for row in rows for name in row} - {*COLUMNS, SURPLUS, "predicted"}
         if "split" in columns:
             return "split"
         found = []
@@ -231,6 +236,7 @@ def read_table(
     for place, cells in records:
         try:
             row = parse_row(place, cells, marks, split_column)
+            row.relation = rules.unescape(row.relation)
             check_name(row.relation)
             by_photo[find(cells["image"])].append(row)
         except UserError as error:
@@ -266,7 +272,13 @@ def read_table(
 def split_scenes(data: Data, rules: ReaderRules, use_cache: bool) -> None:
     identify(data.scenes, use_cache)  # a broken photo is reported later
     by_name, stored = {scene.name: scene for scene in data.scenes}, rules.stored_split
-    if stored and by_name.keys() == {name for names in stored.values() for name in names}:
+    data.is_small = sum(not scene.missing for scene in data.scenes) < rules.small_table
+    # A cross-validated run stores no validation photos, and draws its folds again.
+    if (
+        stored
+        and stored["val"]
+        and by_name.keys() == {x for names in stored.values() for x in names}
+    ):
         data.splits = {split: [by_name[name] for name in stored[split]] for split in SPLITS}
     else:
         data.splits = rules.draw_split(data.scenes, use_cache)

@@ -1,8 +1,9 @@
-"""--compare: finished runs -> rows of scores, and their differences. Runs that differ only in their
+"""Finished runs -> rows of scores, and their differences. Runs that differ only in their
 seed share a row, and rows that share their test photos share a table."""
 
 import csv
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
@@ -12,30 +13,27 @@ import numpy as np
 from socrel_kit.evaluation import intervals
 from socrel_kit.evaluation.intervals import Bootstrap, Estimate
 from socrel_kit.evaluation.metrics import METRICS, weighted_metrics
-from socrel_kit.evaluation.report import number, with_interval
+from socrel_kit.evaluation.report import PREDICTIONS
 from socrel_kit.runs.folder import Run, read_run
 from socrel_kit.runs.migrations import migrate_results
 from socrel_kit.settings import MACHINE_SETTINGS, TYPES, parse_settings, type_of
 from socrel_kit.util.errors import UserError, note
-from socrel_kit.util.files import check_may_draw
-
-ONE_SEED = (
-    "* With one seed, the seeds' part is unknown, so this interval is too narrow to decide by. "
-    "Train with --seed 0 1 2."
-)
 
 
-def read_results(folder: Path) -> tuple[Run, dict]:
-    """A finished run, and its test scores and cost."""
-    run, scores = read_run(folder), json.loads((folder / "metrics.json").read_bytes())["test"]
+def read_results(folder: Path, split: str = "test") -> tuple[Run, dict]:
+    """A finished run, and its scores on one split, with its cost."""
+    run, scores = read_run(folder), json.loads((folder / "metrics.json").read_bytes())[split]
     data = f"{run.config.data} {run.config.root}"
     scores, run.fingerprints = migrate_results(folder, data, scores, run.fingerprints)
     return run, scores | json.loads((folder / "cost.json").read_bytes())
 
 
-def bootstrap(folder: Path, bursts: list[int] | None) -> dict:
-    """A run's metrics under each weighting of its test photos. A photo's weights go by its name."""
-    with (folder / "predictions.csv").open(newline="", encoding="utf-8") as file:
+def bootstrap(path: Path, bursts: list[int] | None) -> dict:
+    """The metrics of a run's predictions under each weighting of the photos. A photo's weights go
+    by its name. Earlier releases stored no predictions for validation, and so give none."""
+    if not path.exists():
+        return {}
+    with path.open(newline="", encoding="utf-8") as file:
         header, *rows = csv.reader(file)
     photos: dict[str, dict] = defaultdict(dict)
     people: dict[str, dict[str, int]] = defaultdict(dict)  # a table may give its people any ids
@@ -52,7 +50,8 @@ def bootstrap(folder: Path, bursts: list[int] | None) -> dict:
 class Row:
     """The seeds of one recipe."""
 
-    def __init__(self, results: Sequence[tuple[Run, dict]]) -> None:
+    def __init__(self, results: Sequence[tuple[Run, dict]], split: str = "test") -> None:
+        self.split = split
         self.runs = [run for run, _ in results]
         self.scores = [scores for _, scores in results]
         self.config = self.runs[0].config
@@ -60,7 +59,7 @@ class Row:
         self.name = self.label = self.runs[0].name  # the label tells rows of one name apart
         self.data = f"{Path(self.config.root or self.config.data).name} {self.config.level}"
         self.millions = self.scores[0]["parameters"] / 1e6  # of trainable parameters
-        draws = [bootstrap(run.folder, scores.get("bursts")) for run, scores in results]
+        draws = [bootstrap(run.folder / PREDICTIONS[split], x.get("bursts")) for run, x in results]
         self.bootstraps = {
             key: Bootstrap(
                 np.array([x[key] for x in self.scores]), np.stack([x[key][0] for x in draws])
@@ -68,7 +67,7 @@ class Row:
             for key in METRICS
             if all(key in x for x in draws)
         }
-        has_map = self.config.data != "pipa" and "mAP" in self.bootstraps
+        has_map = self.config.data != "pipa" and all(x["mAP"] is not None for x in self.scores)
         self.metric = "mAP" if has_map else "accuracy"  # the dataset's usual one
 
     def mean(self, key: str) -> float | None:
@@ -76,6 +75,8 @@ class Row:
         return float(np.mean(values)) if values else None
 
     def estimate(self, key: str) -> Estimate:
+        if key not in self.bootstraps:
+            return Estimate(self.mean(key) or 0, math.nan, math.nan, True)
         independent = len(set(self.scores[0].get("bursts", []))) or self.scores[0]["photos"]
         return intervals.mean_score(self.bootstraps[key], independent)
 
@@ -101,10 +102,10 @@ class Row:
         )
 
 
-def read_tables(folders: Iterable[Path]) -> list[list[Row]]:
-    """The rows for each set of test photos, from the lowest mAP to the highest."""
+def read_tables(folders: Iterable[Path], split: str = "test") -> list[list[Row]]:
+    """The rows for each set of scored photos, from the lowest mAP to the highest."""
     recipes: dict[str, dict[int, tuple[Run, dict]]] = defaultdict(dict)
-    for run, scores in map(read_results, folders):
+    for run, scores in (read_results(folder, split) for folder in folders):
         ignored = MACHINE_SETTINGS | {"data", "seed"}
         settings = {key: x for key, x in run.config.as_dict().items() if key not in ignored}
         seeds = recipes[json.dumps([settings, run.fingerprints], sort_keys=True)]
@@ -113,13 +114,15 @@ def read_tables(folders: Iterable[Path]) -> list[list[Row]]:
             note(f"{run.folder} is {first.folder} again, seed and all, so it counts once.")
     tables = defaultdict(list)
     for seeds in recipes.values():
-        row = Row([seeds[n] for n in sorted(seeds)])
-        tables[row.fingerprints["test"]].append(row)
+        row = Row([seeds[n] for n in sorted(seeds)], split)
+        tables[row.fingerprints.get(split, row.fingerprints["data"])].append(row)
     for rows in tables.values():
         rows.sort(key=lambda row: row.mean("mAP") or 0)
         uses = Counter((row.name, row.fingerprints["data"]) for row in rows)
         for row in rows:
-            if len({data for _, data in uses}) > 1:
+            # The name already says where a limit is the difference.
+            same_limit = [x for x in rows if x.config.limit == row.config.limit]
+            if len({x.fingerprints["data"] for x in same_limit}) > 1:
                 row.label += f" (training data {row.fingerprints['data'][:6]})"
             if uses[row.name, row.fingerprints["data"]] > 1:
                 row.label += f" (code {row.fingerprints['code'][:8]})"
@@ -158,67 +161,3 @@ def find_baselines(tables: list[list[Row]], against: str | None) -> list[Row | N
     if against and not any(baselines):
         raise UserError(f"--against {against} names no row. {choices(sum(tables, []))}")
     return baselines
-
-
-def markdown_table(columns: dict[str, list[str]]) -> str:
-    lines = [list(columns), ["---"] * len(columns), *zip(*columns.values())]
-    return "\n".join(
-        "| " + " | ".join(x.replace("|", "\\|") for x in line) + " |" for line in lines
-    )
-
-
-def cell(x: Estimate | None, signed: bool = False) -> str:
-    if x is None:
-        return "-"
-    return with_interval(x.value, [x.low, x.high], signed) + ("" if x.covers_seeds else " *")
-
-
-def verdict(difference: Estimate | None) -> str:
-    if difference is None or not difference.covers_seeds or difference.low <= 0 <= difference.high:
-        return "undecided"
-    return "higher" if difference.value > 0 else "lower"
-
-
-def footnote(rows: Sequence[Row]) -> str:
-    text = "In brackets: the 95% interval over test photos and seeds."
-    return f"{text}\n\n\\{ONE_SEED}" if any(len(row.runs) == 1 for row in rows) else text
-
-
-def markdown(tables: list[list[Row]], against: str | None = None) -> str:
-    parts: list[str] = []
-    for rows, base in zip(tables, find_baselines(tables, against)):
-        if parts:
-            parts.append("On other test photos, so not comparable with the table above:")
-        metric = rows[0].metric
-        columns = {"data": [x.data for x in rows], "model": [f"`{x.label}`" for x in rows]}
-        columns[f"{metric} (95%)"] = [cell(x.estimate(metric)) for x in rows]
-        columns["each seed"] = [", ".join(number(s[metric]) for s in x.scores) for x in rows]
-        columns |= {key: [number(x.mean(key)) for x in rows] for key in METRICS if key != metric}
-        columns["trainable, M"] = [f"{x.millions:.2f}" for x in rows]
-        columns["minutes"] = [number(x.mean("minutes")) for x in rows]
-        parts.append(markdown_table(columns))
-        if base:
-            others = [row for row in rows if row is not base]
-            columns = {f"minus `{base.label}`": [f"`{x.label}`" for x in others]}
-            columns |= {
-                key: [cell(x.minus(base, key), signed=True) for x in others] for key in METRICS
-            }
-            columns[f"{base.metric} is"] = [verdict(x.minus(base, base.metric)) for x in others]
-            parts.append(markdown_table(columns))
-        elif against:
-            parts.append(f"None of these is {against}.")
-    return "\n\n".join([*parts, footnote(sum(tables, []))])
-
-
-def compare_runs(
-    folders: Iterable[Path], against: str | None = None, draw: str | None = None
-) -> None:
-    if draw:
-        check_may_draw(Path(draw))
-    tables = read_tables(folders)
-    print(markdown(tables, against))
-    if draw:
-        from socrel_kit.evaluation.plots import plot_comparison  # matplotlib is slow to import
-        from socrel_kit.util.figures import save_figure
-
-        save_figure(plot_comparison(tables, find_baselines(tables, against)), Path(draw))

@@ -2,9 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,14 @@ from torch import Tensor
 import socrel
 from socrel_kit import models
 from socrel_kit.data.class_names import class_indices
-from socrel_kit.data.duplicates import MIN_COSINE, group_ids, identify
+from socrel_kit.data.duplicates import MIN_COSINE, group_ids
 from socrel_kit.data.loader import Loader
 from socrel_kit.data.scenes import Data, Scene
 from socrel_kit.evaluation import metrics, report
 from socrel_kit.evaluation.intervals import photo_intervals
 from socrel_kit.pretrained.cache import DiskCache
 from socrel_kit.runs.folder import load_model, open_run
-from socrel_kit.runs.seen import unseen
+from socrel_kit.runs.seen import LoadData, SeenPhotos
 from socrel_kit.settings import MACHINE_SETTINGS, Config
 from socrel_kit.util import distributed
 from socrel_kit.util.errors import UserError
@@ -68,21 +67,29 @@ def fit_temperature(logits: Tensor, labels: Tensor, photos: int) -> Tensor:
     return grid[torch.stack(losses).argmin()]
 
 
-def validate(model: socrel.Model, data: Data, loader: Loader) -> dict[str, Any]:
-    """Calibrate the model's temperature on the validation split, and score it there."""
+def calibrate(model: socrel.Model, logits: Tensor, data: Data) -> dict[str, Any]:
+    """Fit the model's temperature to its logits for the validation split, and score it there."""
     scenes = data.splits["val"]
-    logits = predict_logits(model, scenes, loader)
     labels = torch.from_numpy(metrics.labels_of(scenes))
     model.temperature.copy_(fit_temperature(logits, labels, len(scenes)))
     return metrics.score(model.probabilities(logits).numpy(), scenes, data.classes)
 
 
+def validate(model: socrel.Model, data: Data, loader: Loader) -> dict[str, Any]:
+    return calibrate(model, predict_logits(model, data.splits["val"], loader), data)
+
+
 def evaluate(
     model: socrel.Model, data: Data, split: str, loader: Loader
 ) -> tuple[dict, np.ndarray]:
-    """A split's scores with their intervals, and the probabilities (labelled pairs, C)."""
+    """A split's scores, and the probabilities (labelled pairs, C)."""
+    probabilities = model.probabilities(predict_logits(model, data.splits[split], loader)).numpy()
+    return score_split(probabilities, data, split), probabilities
+
+
+def score_split(probabilities: np.ndarray, data: Data, split: str) -> dict[str, Any]:
+    """The scores with their intervals, and the counts that qualify them, as in metrics.json."""
     scenes = data.splits[split]
-    probabilities = model.probabilities(predict_logits(model, scenes, loader)).numpy()
     scores = metrics.score(probabilities, scenes, data.classes)
     groups = np.arange(len(scenes))
     if data.near_duplicates.get(split):  # as from a fixed camera, which is all one group
@@ -95,16 +102,20 @@ def evaluate(
     scores["interval"] = metrics.by_name(intervals, data.classes)
     scores["photos_left_out"] = data.left_out.get(split, 0)
     scores["duplicates"] = len(data.duplicates.get(split, []))
+    if data.seen.get(split):
+        scores["photos_seen"] = data.seen[split]
+    if data.folds:
+        scores["folds"] = len(data.folds)
     if split == "val":
         trained = set(metrics.labels_of(data.splits["train"]))
         scores["untrained"] = [name for c, name in enumerate(data.classes) if c not in trained]
-    return scores, probabilities
+    return scores
 
 
 def evaluate_run(
     name: str | Path,
     settings: dict[str, Any],
-    load_data: Callable[..., Data],
+    load_data: LoadData,
     out: str | None = None,
     mistakes: int = 0,
 ) -> Result:
@@ -125,34 +136,27 @@ def evaluate_run(
     for picture in old_pictures:
         check_may_draw(picture)
 
-    @cache
-    def run_photos() -> list[Scene]:
-        try:
-            own = config if is_own_data else run.config.replace(cache_gb=0)
-            scenes = load_data(own, run.rules, check=False).scenes
-        except (UserError, OSError):  # the run's data may be gone
-            return []
-        identify(scenes, config.cache_gb > 0)
-        return scenes
-
     data = load_data(config, run.rules if is_own_data else None, ["test"])
     asked = data.splits["test"]
     index = class_indices(data.classes, run.classes, config.data, "the run")
     for scene in asked:
         scene.labels = {pair: index[label] for pair, label in scene.labels.items()}
-    data.classes, data.splits = run.classes, {"test": unseen(run.folder, asked, run_photos)}
+    new = SeenPhotos(run, load_data, config if is_own_data else None).unseen(asked)
+    data.classes, data.splits, data.seen = (
+        run.classes,
+        {"test": new},
+        {"test": len(asked) - len(new)},
+    )
     if not data.scenes:
         raise UserError(f"left out all {len(asked)} photos, because {name} has already seen them.")
 
     model, _, _ = load_model(run.folder, config.device, DiskCache(config.cache_gb))
     test, probabilities = evaluate(model, data, "test", models.make_loader(config, progress=True))
-    if len(data.scenes) < len(asked):
-        test["photos_seen"] = len(asked) - len(data.scenes)
     print(report.scores_text({"test": test}))
     if out:
         from socrel_kit.evaluation.mistakes import draw_mistakes  # matplotlib is slow to import
 
-        report.write_results(Path(out), data, [], {"test": test}, probabilities)
+        report.write_results(Path(out), data, [], {"test": test}, {"test": probabilities})
         for picture in old_pictures:
             picture.unlink()
         if mistakes:

@@ -4,12 +4,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from socrel_kit.evaluation.compare import Row, cell, footnote, markdown_table, read_results, verdict
+from socrel_kit.evaluation.compare import Row, read_results
+from socrel_kit.evaluation.compare_report import cell, estimate_cells, footnotes, verdict
 from socrel_kit.evaluation.intervals import Estimate
 from socrel_kit.evaluation.report import number
 from socrel_kit.runs.sweep import Jobs, table_jobs
 from socrel_kit.util.errors import UserError
 from socrel_kit.util.files import atomic_write, check_may_replace, write_csv
+from socrel_kit.util.markup import Code, Table, markdown_table, to_markdown
 
 TABLES = tomllib.loads(Path(__file__).with_name("papers.toml").read_text("utf-8"))
 
@@ -54,10 +56,13 @@ class PaperReport:
         self.their_differences[base] = None
 
     def markdown(self) -> str:
-        columns = {"row": self.titles, f"our {self.base.metric}": list(map(cell, self.estimates))}
+        columns: Table = {
+            "row": self.titles,
+            f"our {self.base.metric}": list(map(cell, self.estimates)),
+        }
         columns[f"minus {self.table['against']}"] = [cell(x, True) for x in self.differences]
         columns["ours is"] = [verdict(x) if x else "-" for x in self.differences]
-        remarks = [footnote(self.rows), self.table.get("remark")]
+        remarks = [to_markdown(footnotes(self.rows)), self.table.get("remark")]
         if any(self.theirs):
             columns[f"the paper's {self.their_metric}"] = list(map(number, self.theirs))
             columns["the paper's difference"] = [number(x, True) for x in self.their_differences]
@@ -69,7 +74,7 @@ class PaperReport:
         if any(self.their_parameters):
             columns["the paper's trainable, M"] = list(map(number, self.their_parameters))
         columns["our minutes"] = [number(row.mean("minutes")) for row in self.rows]
-        columns["recipe"] = [f"`{row.name}`" for row in self.rows]
+        columns["recipe"] = [Code(row.name) for row in self.rows]
         for title, row in zip(self.titles, self.rows):
             if len({run.fingerprints["code"] for run in row.runs}) > 1:
                 remarks.append(f"The code changed between the seeds of {title}.")
@@ -88,7 +93,7 @@ class PaperReport:
         for n, row in enumerate(self.rows):
             cells = [self.titles[n], row.name, row.data, len(row.runs), self.base.metric]
             for estimate in self.estimates[n], self.differences[n]:
-                cells += [round(x, 3) for x in estimate[:3]] if estimate else [None] * 3
+                cells += estimate_cells(estimate)
             cells += [len(row.runs) > 1, self.theirs[n], self.theirs[n] and self.their_metric]
             cells += [row.scores[0]["parameters"], self.their_parameters[n]]
             lines.append([*cells, round(row.mean("minutes") or 0, 2)])

@@ -13,15 +13,19 @@ from socrel_kit.util.figures import drawable
 
 
 def plot_run(
-    history: list[dict[str, Any]], confusion: np.ndarray, classes: Sequence[str]
+    history: list[dict[str, Any]],
+    confusion: np.ndarray,
+    classes: Sequence[str],
+    title: str = "test pairs",
 ) -> Figure:
     """The loss, the validation scores and the confusion matrix; with no history, just the last."""
     figure = Figure((13 if history else 6, 4.5), layout="constrained")
     *curves, matrix = figure.subplots(1, 3 if history else 1, squeeze=False)[0]
     epochs = [row["epoch"] for row in history]
-    for ax, keys in zip(curves, (["loss"], ["val_mAP", "val_accuracy"])):
+    losses = dict.fromkeys(key for row in history for key in row if key.startswith("loss"))
+    for ax, keys in zip(curves, (list(losses), ["val_mAP", "val_accuracy"])):
         for key in keys:
-            ax.plot(epochs, [row[key] for row in history], "o-", label=key.replace("_", " "))
+            ax.plot(epochs, [row.get(key) for row in history], "o-", label=key.replace("_", " "))
         for row in (row for row in history if row["phase"] == "refit"):
             ax.axvspan(row["epoch"] - 0.5, row["epoch"] + 0.5, color="0.92", label="refit")
         ax.set(xlabel="epoch", xticks=epochs[:: 1 + len(epochs) // 12])
@@ -34,7 +38,7 @@ def plot_run(
     names, style = drawable(tuple(classes))
     matrix.set_xticks(range(len(classes)), names, rotation=40, ha="right", **style)
     matrix.set_yticks(range(len(classes)), names, **style)
-    matrix.set(xlabel="predicted", ylabel="true", title="test pairs")
+    matrix.set(xlabel="predicted", ylabel="true", title=title)
     return figure
 
 
@@ -71,7 +75,9 @@ def plot_rows(axes: Sequence[Axes], rows: Sequence[Any], base: Any, names: Seque
     """The scores of compare.py's rows on the first axes, and their differences on the second."""
     metric = rows[0].metric
     plot_estimates(
-        axes[0], [row.estimate(metric) for row in rows], f"test {metric} on {rows[0].data}"
+        axes[0],
+        [row.estimate(metric) for row in rows],
+        f"{rows[0].split} {metric} on {rows[0].data}",
     )
     for y, row in enumerate(rows):
         seeds = [scores[metric] for scores in row.scores]

@@ -14,7 +14,7 @@ COUNTS = {
     "pairs": "pairs",
     "photos": "photos",
     "photos_left_out": "left out: missing",
-    "photos_seen": "left out: seen by the run",
+    "photos_seen": "left out: already seen",
     "duplicates": "duplicates across splits",
     "near_duplicates": "near-duplicates across splits",
 }
@@ -23,6 +23,12 @@ NEAR_DUPLICATES = (
     "burst or of a fixed camera do.\nSo the score holds for more photos of the same scenes, and "
     "may be too high for new scenes."
 )
+CROSS_VALIDATED = (
+    "There are too few photos to spare a test split, so these scores come from {}-fold "
+    "cross-validation:\neach photo was predicted by a model of the other folds. The final model is "
+    "trained on all of them."
+)
+PREDICTIONS = {"val": "predictions-val.csv", "test": "predictions.csv"}
 
 
 def number(value: float | None, signed: bool = False) -> str:
@@ -45,8 +51,12 @@ def epoch_text(row: dict[str, Any]) -> str:
 
 def scores_text(metrics: dict[str, dict[str, Any]]) -> str:
     """metrics holds each split's scores, as in metrics.json."""
-    splits = list(metrics.values())
-    rows = {"": list(metrics)}
+    test, folds = metrics["test"], metrics["test"].get("folds")
+    columns = {"cross-validated": test} if folds else dict(metrics)
+    if reference := test.get("reference"):
+        columns[f"{reference['name']} alone"] = reference
+    splits = list(columns.values())
+    rows = {"": list(columns)}
     for key in METRICS:
         rows[key] = [with_interval(x[key], x["interval"][key]) for x in splits]
     for c in splits[0]["recall"]:
@@ -58,7 +68,13 @@ def scores_text(metrics: dict[str, dict[str, Any]]) -> str:
     width = max(map(len, rows))
     lines = [title.ljust(width) + "".join(x.rjust(25) for x in rows[title]) for title in rows]
     lines.append("\nIn brackets: the 95% interval over photos.")
-    if untrained := splits[0].get("untrained"):
+    if folds:
+        lines.append(CROSS_VALIDATED.format(folds))
+    if reference:
+        lines.append(
+            f"{reference['name']} is scored untouched, on the same test photos and classes."
+        )
+    if untrained := metrics.get("val", {}).get("untrained"):
         lines.append(f"train has no pair of: {', '.join(untrained)}; the model cannot learn that.")
     for split, scores in metrics.items():
         if absent := [name for name, recall in scores["recall"].items() if recall is None]:
@@ -69,27 +85,36 @@ def scores_text(metrics: dict[str, dict[str, Any]]) -> str:
     if count := metrics["test"].get("photos_seen"):
         lines.append(
             f"Left out {count} of the photos, because the run trained or validated on them."
+            if "val" not in metrics
+            else f"Left out {count} of the photos, because the parent has already seen them."
         )
     return "\n".join(lines)
 
 
-def write_results(
-    folder: Path, data: Data, history: list[dict], metrics: dict, probabilities: np.ndarray
-) -> None:
-    """predictions.csv keeps a table's own names, so that the user can join the two."""
-    from socrel_kit.evaluation.plots import plot_run  # matplotlib is slow to import
-    from socrel_kit.util.figures import save_figure
-
+def prediction_rows(data: Data, split: str, probabilities: np.ndarray) -> list[list[Any]]:
+    """They keep a table's own names, so that the user can join the two."""
     rows: list[list[Any]] = [["image", "a", "b", "label", *data.classes]]
     remaining = iter(probabilities)
-    for scene in data.splits["test"]:
+    for scene in data.splits[split]:
         by_pair = dict(zip(sorted(scene.labels), remaining))
         for a, b in scene.typed_pairs or by_pair:
             pair = min(a, b), max(a, b)
             keys = scene.typed_name or scene.name, scene.id_of(a), scene.id_of(b)
             rows.append([*keys, data.classes[scene.labels[pair]], *by_pair[pair]])
+    return rows
+
+
+def write_results(
+    folder: Path, data: Data, history: list[dict], metrics: dict, probabilities: dict
+) -> None:
+    """metrics and probabilities are by split."""
+    from socrel_kit.evaluation.plots import plot_run  # matplotlib is slow to import
+    from socrel_kit.util.figures import save_figure
+
     confusion = np.zeros([len(data.classes)] * 2, int)
-    np.add.at(confusion, (labels_of(data.splits["test"]), probabilities.argmax(1)), 1)
-    save_figure(plot_run(history, confusion, data.classes), folder / "report.png")
-    write_csv(folder / "predictions.csv", rows)
+    np.add.at(confusion, (labels_of(data.splits["test"]), probabilities["test"].argmax(1)), 1)
+    title = "all pairs, cross-validated" if data.folds else "test pairs"
+    save_figure(plot_run(history, confusion, data.classes, title), folder / "report.png")
+    for split, values in probabilities.items():
+        write_csv(folder / PREDICTIONS[split], prediction_rows(data, split, values))
     write_json(folder / "metrics.json", metrics)  # last, because it marks a finished run

@@ -144,7 +144,7 @@ def draw_people(
     figure = Figure()
     ax = figure.add_axes((0, 0, 1, 1))
     people = list(only or range(len(boxes)))
-    minor = normalise_boxes(left_out, scene.decoded[1] if scene.decoded else photo.size)
+    minor = normalise_boxes(left_out, scene.size)
     y = draw_photo(ax, photo, {n: scene.id_of(n) for n in people}, boxes[people], minor)
     for card in cards:
         y = draw_card(ax, card, scene, photo, boxes, y, style)

@@ -8,7 +8,7 @@ import numpy as np
 from socrel_kit.data.class_names import class_key
 from socrel_kit.data.scenes import Pair
 
-MIN_CONFIDENCE = 0.6  # below this probability, an answer is shown as unsure
+MIN_CONFIDENCE = 0.6  # below this probability, an answer is by default called unsure
 
 
 @dataclass
@@ -17,10 +17,7 @@ class Group:
     probabilities: np.ndarray  # (C,), the mean over its pairs
     label: int
     exceptions: dict[Pair, np.ndarray]  # its pairs whose own likeliest class is another
-
-    @property
-    def unsure(self) -> bool:
-        return bool(self.probabilities[self.label] < MIN_CONFIDENCE)
+    unsure: bool
 
     @property
     def runner_up(self) -> int:
@@ -32,7 +29,9 @@ def unrelated_class(classes: list[str]) -> int | None:
     return next((n for n, name in enumerate(classes) if class_key(name) in names), None)
 
 
-def find_groups(probabilities: np.ndarray, people: int, classes: list[str]) -> list[Group]:
+def find_groups(
+    probabilities: np.ndarray, people: int, classes: list[str], threshold: float = MIN_CONFIDENCE
+) -> list[Group]:
     """Average-linkage clustering: two groups merge while some relation is on average likelier than
     none for the pairs between them. With no class for "no relation", all are in one group."""
     of_pair = dict(zip(combinations(range(people), 2), probabilities))
@@ -58,5 +57,8 @@ def find_groups(probabilities: np.ndarray, people: int, classes: list[str]) -> l
         mean = np.mean(list(inside.values()), axis=0)
         label = next(int(c) for c in np.argsort(-mean) if c != unrelated)
         exceptions = {pair: p for pair, p in inside.items() if p.argmax() != label}
-        groups.append(Group(people_in_group, mean, label, exceptions if len(inside) > 1 else {}))
+        exceptions = exceptions if len(inside) > 1 else {}
+        groups.append(
+            Group(people_in_group, mean, label, exceptions, bool(mean[label] < threshold))
+        )
     return groups

@@ -1,13 +1,12 @@
 """From a folder of photos to a table that waits for its labels."""
 
-import os
 from pathlib import Path
 
 from tqdm import tqdm
 
-from socrel_kit.data.csv_rows import CORNERS
 from socrel_kit.data.photos import photos_below, read_photo
 from socrel_kit.data.scenes import MAX_PEOPLE, Scene, scene_problems
+from socrel_kit.inference.archive import PAIR_COLUMNS, name_in_table, pair_rows
 from socrel_kit.inference.draw import PIXELS, draw_people
 from socrel_kit.inference.predictions import INCOMPLETE
 from socrel_kit.pretrained.detector import Detector
@@ -51,14 +50,10 @@ def start_table(folder: Path, table: Path, min_size: float | None) -> None:
             alone += 1
             continue
         save_figure(draw_people(scene), picture)
-        name = Path(os.path.relpath(photo, table.parent)).as_posix()
-        if not name[0].isalnum() and not name.startswith("../"):
-            name = f"./{name}"  # or a spreadsheet might take it for a formula
-        for a, b in scene.pairs:  # whole pixels, which no spreadsheet rewrites
-            rows.append([name, a, b, "", *map(round, scene.boxes[a] + scene.boxes[b])])
+        rows += pair_rows(scene, name_in_table(photo, table))
     if rows:
         check_is_free(table)  # again, for finding the people takes a while
-        write_csv(table, [["image", "a", "b", "relation", *CORNERS], *rows], "utf-8-sig")
+        write_csv(table, [PAIR_COLUMNS, *rows], "utf-8-sig")
         print(
             f"Wrote {len(rows)} pairs to {table}. Fill in its relation column from the numbered "
             f"pictures in {pictures};\na row left empty is an unlabelled pair."

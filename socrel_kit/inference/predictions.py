@@ -1,5 +1,6 @@
 """A photo's predicted relations: as data, and as text that leads with the groups."""
 
+import io
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
@@ -24,7 +25,7 @@ def percent(probability: float) -> str:
     return f"{min(probability, 0.99):.0%}"  # no guess should read as certain
 
 
-@dataclass
+@dataclass(repr=False)
 class Prediction:
     scene: Scene
     classes: list[str]
@@ -33,10 +34,14 @@ class Prediction:
     attention: np.ndarray | None = None  # (pairs, L): the attention of ConSoR's decoder
     left_out: list[Box] = field(default_factory=list)  # people who were found, but are too small
     incomplete: bool = False  # the detector has probably missed some people
+    threshold: float = MIN_CONFIDENCE  # below this probability, an answer is called unsure
+
+    def is_unsure(self, p: np.ndarray) -> bool:
+        return bool(p.max() < self.threshold)
 
     @cached_property
     def groups(self) -> list[Group]:
-        return find_groups(self.probabilities, len(self.scene.boxes), self.classes)
+        return find_groups(self.probabilities, len(self.scene.boxes), self.classes, self.threshold)
 
     @property
     def alone(self) -> list[int]:
@@ -46,7 +51,8 @@ class Prediction:
     def as_dict(self) -> dict[str, Any]:
         def answer(label: int, p: np.ndarray) -> dict[str, Any]:
             by_class = dict(zip(self.classes, p.tolist()))
-            return {"relation": self.classes[label], "probabilities": by_class}
+            unsure = bool(p[label] < self.threshold)
+            return {"relation": self.classes[label], "probabilities": by_class, "unsure": unsure}
 
         pairs = zip(self.scene.pairs, self.probabilities)
         found: dict[str, Any] = {
@@ -73,7 +79,7 @@ class Prediction:
         most_confident = sorted(pairs.items(), key=lambda item: -item[1].max())
         texts = []
         for (a, b), p in most_confident[:3]:
-            prefix = "" if p.max() >= MIN_CONFIDENCE else "perhaps "
+            prefix = "perhaps " if self.is_unsure(p) else ""
             texts.append(f"{a} and {b} {prefix}{names[p.argmax()]}, {percent(p.max())}")
         if len(most_confident) > 3:
             texts.append(f"and {len(most_confident) - 3} more")
@@ -86,7 +92,7 @@ class Prediction:
         if not across:
             return []
         mean = np.mean(list(across.values()), axis=0)
-        prefix = "" if mean.max() >= MIN_CONFIDENCE else "unsure: "
+        prefix = "unsure: " if self.is_unsure(mean) else ""
         lines = [
             f"all other pairs: {prefix}{names[mean.argmax()]}, {percent(mean.max())} on average"
         ]
@@ -106,7 +112,8 @@ class Prediction:
         lines = []
         for number, ((a, b), p) in enumerate(zip(self.scene.pairs, self.probabilities)):
             ranked = ", ".join(f"{self.classes[c]} {p[c]:.1%}" for c in np.argsort(-p))
-            lines.append(f"  {a} and {b}: {self.classes[p.argmax()]}  ({ranked})")
+            prefix = "perhaps " if self.is_unsure(p) else ""
+            lines.append(f"  {a} and {b}: {prefix}{self.classes[p.argmax()]}  ({ranked})")
             if self.attention is not None:
                 lines.append(f"    {self.attention_text(number)}")
         return lines
@@ -147,8 +154,14 @@ class Prediction:
         lines += [f"  {name} words: {', '.join(words)}" for name, words in self.words.items()]
         return "\n".join(lines)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.text()
+
+    def _repr_png_(self) -> bytes:
+        """A notebook shows this picture."""
+        content = io.BytesIO()
+        self.draw().savefig(content, format="png", dpi=80, bbox_inches="tight", facecolor="white")
+        return content.getvalue()
 
     def draw(self, path: str | Path | None = None) -> "Figure":
         """The numbered photo over a row for each group and, for ConSoR, its attention."""

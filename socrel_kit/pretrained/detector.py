@@ -33,10 +33,14 @@ def preprocess(scene: Scene, size: int, region: Box = WHOLE) -> Tensor:
 class Detector(socrel.Pretrained):
     def __init__(self, device: torch.device) -> None:
         super().__init__(frozen=True)
-        from transformers import DetrForObjectDetection
+        from transformers import DetrForObjectDetection, logging
 
+        # Its checkpoint has a few unused counters, which the library would list as a warning.
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
         with downloading(f"the detector {NAME}"), seeded(0):
             self.detr = DetrForObjectDetection.from_pretrained(NAME)
+        logging.set_verbosity(verbosity)
         self.normalise = socrel.Normalise([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         self.requires_grad_(False).to(device).to(memory_format=torch.channels_last).eval()
 

@@ -64,7 +64,7 @@ def solve_photo_probe(
         _, _, image_embeddings = model.encode_images(batch.images)
         return image_embeddings[batch.graph.photo_of_pair]
 
-    chunks, *others = logistic.collect_pairs(batches, embed)
+    chunks, labels, weights, photo = logistic.collect_pairs(batches, embed)
     embeddings = torch.cat(chunks)  # (pairs, r)
     x = F.normalize(embeddings, dim=1)
     mean, r = x.mean(0), x.shape[1]
@@ -75,7 +75,9 @@ def solve_photo_probe(
         names = F.normalize(names.float().cpu(), dim=1)
         names = names - names.mean(0)
         zero_shot = 0.2 * names * logistic.inverse_std((x @ names.T).std(0, correction=0))[:, None]
-    pairs = logistic.LabelledPairs([(x - mean) * scale], (x - mean) @ zero_shot.T, *others)
+    pairs = logistic.LabelledPairs(
+        [(x - mean) * scale], (x - mean) @ zero_shot.T, labels, weights, photo
+    )
     weight, bias, _ = logistic.solve(pairs, l2=1.0, iterations=200)
     weight = weight * scale + zero_shot
     # A cosine has no bias. But x · mean is nearly constant, so that direction can stand in for one.

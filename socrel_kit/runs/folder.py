@@ -1,9 +1,11 @@
 """Reading a run folder, and checking that it is what the user asks for. docs/runs.md lists its
 files, and writer.py writes them."""
 
+import hashlib
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ from socrel_kit.util.errors import UserError, note, raise_problems
 from socrel_kit.util.files import TRAINED, normalise_text
 from socrel_kit.util.hashing import PYTHON, code_hash, digest, module_origin
 
-FORMAT = 4
+FORMAT = 5
 GO_ON = "Go on with the same settings, or choose another --out."
 NOT_COMPARABLE = (
     "was stored by an earlier release or Python, so an edit to its code cannot be seen."
@@ -47,6 +49,13 @@ class Run:
     @property
     def has_comparable_code(self) -> bool:
         return self.fingerprints.get("python") == PYTHON
+
+    @cached_property
+    def weights_hash(self) -> str:
+        if not (path := self.folder / "model.safetensors").is_file():
+            raise UserError(f"{path} is missing. Finish the run with --resume.")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
     def config_with(
         self, settings: dict[str, Any], free: Collection[str], advice: str = GO_ON
@@ -79,6 +88,13 @@ class Run:
         ):
             raise UserError(f"the data changed since {self.folder} began. Choose another --out.")
 
+    def check_same_parent(self, weights_hash: str | None) -> None:
+        if self.fingerprints.get("parent") != weights_hash:
+            raise UserError(
+                f"{self.config.init} has changed since {self.folder} began from it. Choose another "
+                "--out."
+            )
+
     def check_users_code(self, model: socrel.Model) -> None:
         then, now = self.users_code, users_code(model)
         if then and (now is None or now["classes"] != then["classes"]):
@@ -108,7 +124,7 @@ def annotations_hash(data: Data) -> str:
 
 
 def data_fingerprints(data: Data) -> dict[str, str]:
-    """Hashes of all the data and of its test split: the photos' content, and each labelled pair."""
+    """Hashes of all the data and of its scored splits: the photos' content, and the labels."""
 
     def content(scene: Scene) -> str:
         pairs = [
@@ -118,7 +134,7 @@ def data_fingerprints(data: Data) -> dict[str, str]:
         return repr((scene.name, scene.identity and scene.identity.digest, sorted(pairs)))
 
     splits = {name: sorted(map(content, scenes)) for name, scenes in data.splits.items()}
-    return {"data": digest(splits)[:12], "test": digest(splits["test"])[:12]}
+    return {"data": digest(splits)[:12]} | {x: digest(splits[x])[:12] for x in ("val", "test")}
 
 
 def locate(run: Path) -> Path:

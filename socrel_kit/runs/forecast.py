@@ -27,6 +27,8 @@ def estimate_cost(
 ) -> Cost:
     """The cost of so many runs, which differ only in their seeds and so share the cache."""
     train, val, test = map(len, data.splits.values())
+    if data.folds:  # each photo is encoded once, and then read again for every fold
+        val = test = 0
     sample = random.Random(0).sample(data.splits["train"], min(train, 16 + min(train // 100, 48)))
     dtype = devices.amp_dtype(config.amp, loader.device)
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -56,7 +58,8 @@ def estimate_cost(
     views = max(1, loader.collate.views)
     epochs = config.epochs if model.takes_steps(config) else 1
     epochs += config.refit_epochs if model.refit_layer(config) else 0
-    steps = runs * epochs * train if parameters else 0  # zero-shot CLIP reads no training photo
+    epochs += len(data.folds)
+    steps = runs * epochs * train if parameters or data.folds else 0  # zero-shot CLIP has none
     scorings = runs * ((epochs + 1) * val + test) / views
     distinct = min(steps, train * max(1, config.views / views)) + (val + test) / views
     cache_bytes = min(distinct * new_bytes, max(0, cache.budget - cache.size()))

@@ -1,4 +1,4 @@
-"""Runs of formats 1 to 3: what their files mean today, and how they read their data. No other
+"""Runs of formats 1 to 4: what their files mean today, and how they read their data. No other
 module knows an older format."""
 
 import csv
@@ -71,23 +71,35 @@ def format1_id(scene: Scene) -> str:
     return digest((Path(scene.name).name, sorted(scene.boxes)))[:12]
 
 
-def migrate_seen(
-    stored: Any, scenes: list[Scene], run_photos: Callable[[], list[Scene]]
-) -> tuple[dict[str, list[str]], list[Scene]]:
-    """The seen.json of format 1 listed photos by name and boxes. Those that are still in place give
-    their signatures, and the scenes that it lists are dropped at once. Format 4 added pairs."""
+def migrate_seen(stored: Any, run_photos: Callable[[], list[Scene]]) -> dict[str, list[str]]:
+    """Format 4 added pairs. Format 1 listed photos by name and boxes, as ids, and those that are
+    still in place give their signatures."""
     if not isinstance(stored, list):
-        return {"pairs": []} | stored, scenes
+        return {"pairs": [], "ids": []} | stored
     ids = set(stored)
-    found = {format1_id(x): x.identity for x in [*scenes, *run_photos()] if x.identity}
+    found = {format1_id(x): x.identity for x in run_photos() if x.identity}
     if lost := len(ids - found.keys()):
         note(
             f"{lost} of this run's photos are no longer where it found them. It is of format 1, so "
             "it knows those only by name and boxes, and would miss a copy."
         )
     signatures = [found[key].signature for key in ids & found.keys()]
-    record = {"seen": signatures, "new": [], "pairs": []}
-    return record, [x for x in scenes if format1_id(x) not in ids]
+    return {"seen": signatures, "new": [], "pairs": [], "ids": stored}
+
+
+def with_format1_ids(scenes: list[Scene], ids: list[str]) -> list[Scene]:
+    known = set(ids)
+    return [scene for scene in scenes if known and format1_id(scene) in known]
+
+
+class Format4Rules(ReaderRules):
+    """No table was cross-validated, and a leading apostrophe was part of a class's name."""
+
+    version = 3
+    small_table = 0
+
+    def unescape(self, relation: str) -> str:
+        return relation
 
 
 class Format2Export(Export):
@@ -105,7 +117,7 @@ class Format2Export(Export):
         return next((name for name in names if self.find(name).is_file()), uploaded)
 
 
-class Format2Rules(ReaderRules):
+class Format2Rules(Format4Rules):
     """A typo was a class, and only true duplicates were kept in one split."""
 
     version = 2
@@ -142,4 +154,4 @@ class Format1Rules(Format2Rules):
 def reader_rules(version: int, seed: int, split: dict[str, list[str]] | None) -> ReaderRules:
     if version == 1:
         return Format1Rules(split, toy_seed=seed)
-    return Format2Rules(split) if version == 2 else ReaderRules(split)
+    return {2: Format2Rules, 3: Format4Rules}.get(version, ReaderRules)(split)

@@ -21,6 +21,8 @@ from socrel_kit.config import (
 from socrel_kit.data.scenes import Data
 from socrel_kit.runs.folder import NOT_COMPARABLE, Run, open_run
 from socrel_kit.runs.forecast import describe_cost, estimate_cost
+from socrel_kit.runs.parent import Parent
+from socrel_kit.runs.selection import select_photos
 from socrel_kit.settings import Config, parse_settings
 from socrel_kit.util.distributed import all_gather, print_once
 from socrel_kit.util.errors import UserError, note, raise_problems
@@ -89,10 +91,13 @@ def reusable_runs(jobs: Jobs, folder: Path, code_hashes: Mapping[str, str]) -> l
     return runs
 
 
-def pending_jobs(jobs: Jobs, stored: list[Run], data: Data, folder: Path) -> Jobs:
+def pending_jobs(
+    jobs: Jobs, stored: list[Run], data: Data, parent: Parent | None, folder: Path
+) -> Jobs:
     """The jobs that are not finished. It prints what they will cost."""
     for run in stored:
-        run.check_same_data(data)
+        run.check_same_data(select_photos(data, run.config, parent))
+        run.check_same_parent(parent.run.weights_hash if parent else None)
     pending = {path: jobs[path] for path in jobs if not (path / "metrics.json").exists()}
     all_gather(None)  # every process looks at the folder before the first one writes
     print_once(f"{len(jobs)} runs in {folder}, of which {len(jobs) - len(pending)} are finished.")
@@ -102,7 +107,8 @@ def pending_jobs(jobs: Jobs, stored: list[Run], data: Data, folder: Path) -> Job
         config, *others = (jobs[path] for path in seeds)
         loader, cache = models.make_loader(config), models.make_cache(config)
         model = models.build(config, data.classes, loader.device, cache)
-        costs.append(estimate_cost(model, config, data, loader, cache, 1 + len(others)))
+        photos = select_photos(data, config, parent)
+        costs.append(estimate_cost(model, config, photos, loader, cache, 1 + len(others)))
         del model
     if costs:
         print_once(describe_cost(*costs).replace("the run,", f"the {len(pending)} runs,"))

@@ -21,7 +21,8 @@ from socrel_kit.data.scenes import Data
 from socrel_kit.models import count_trainable, recipe_of
 from socrel_kit.runs.folder import FORMAT, annotations_hash, data_fingerprints, open_run, users_code
 from socrel_kit.runs.migrations import migrate_checkpoint
-from socrel_kit.runs.seen import check_prior_has_no_leak, seen_record
+from socrel_kit.runs.parent import Parent, canonical_name, configure_from
+from socrel_kit.runs.seen import LoadData, check_prior_has_no_leak, seen_record
 from socrel_kit.settings import MACHINE_SETTINGS, Config
 from socrel_kit.util import distributed
 from socrel_kit.util.errors import UserError
@@ -41,16 +42,23 @@ def default_folder(model: str, data: str, resume: bool) -> Path:
     return Path("runs", f"{name}-{number}" if number > 1 else name)
 
 
+def new_config(settings: dict[str, Any]) -> Config:
+    return configure_from(**settings) if settings.get("init") else configure(**settings)
+
+
 def resolve_run(settings: dict[str, Any], out: str | None, resume: bool) -> tuple[Config, Path]:
     """The command line's settings and folder. On resuming, the run has those that are not given."""
     model, data = settings.get("model", "trgat"), settings.get("data", "toy")
+    if settings.get("init"):
+        model = open_run(Path(settings["init"])).config.model
+        settings = settings | {"init": canonical_name(settings["init"])}
     folder = Path(out or default_folder(model, data, resume))
     if resume and (folder / "config.json").exists():
         free = MACHINE_SETTINGS | ({"data"} if os.path.isfile(data) else set())  # a table may move
         return open_run(folder).config_with(settings, free), folder
     if resume and any(folder.glob("**/seed-*/config.json")):
         raise UserError(f"{folder} holds several runs. Repeat the command that began them.")
-    return configure(**settings), folder
+    return new_config(settings), folder
 
 
 @contextmanager
@@ -69,7 +77,9 @@ def writing(folder: Path) -> Iterator[None]:
 class RunWriter:
     """It writes nothing without a folder, or in any but the first of several processes."""
 
-    def __init__(self, out: str | Path | None, config: Config, resume: bool) -> None:
+    def __init__(
+        self, out: str | Path | None, config: Config, resume: bool, load_data: LoadData
+    ) -> None:
         self.start_time = time.perf_counter()
         self.folder = Path(out) if out else None
         self.resumed = None
@@ -78,6 +88,11 @@ class RunWriter:
         self.check_is_free()
         self.config = self.resumed.resumed_config(config) if self.resumed else config
         self.rules = self.resumed.rules if self.resumed else None
+        self.parent = Parent(self.config, load_data) if self.config.init else None
+        if self.parent:
+            self.config = self.parent.child_config
+            if self.resumed:
+                self.resumed.check_same_parent(self.parent.run.weights_hash)
 
     def check_is_free(self) -> None:
         if self.folder and not self.resumed and is_occupied(self.folder):
@@ -105,7 +120,10 @@ class RunWriter:
                 write_json(self.folder / "config.json", self.describe(model, data, code))
                 if data.drawn_split:
                     write_json(self.folder / "split.json", data.drawn_split)
-                write_json(self.folder / "seen.json", seen_record(data, model, self.config))
+                inherited = self.parent.seen.record if self.parent else {}
+                write_json(
+                    self.folder / "seen.json", seen_record(data, model, self.config, inherited)
+                )
         return checkpoint
 
     def describe(self, model: socrel.Model, data: Data, code: str) -> dict[str, Any]:
@@ -118,6 +136,9 @@ class RunWriter:
             settings["data"] = os.path.abspath(c.data)
         if c.root or c.data in ("pisc", "pipa"):
             settings["root"] = os.path.abspath(os.path.expanduser(c.root or f"data/{c.data}"))
+        fingerprints = data_fingerprints(data) | {"code": code, "python": python}
+        if self.parent:
+            fingerprints["parent"] = self.parent.run.weights_hash
         return {
             "format": FORMAT,
             "name": resumed.name if resumed else run_name(c),
@@ -125,7 +146,7 @@ class RunWriter:
             "settings": settings,
             "plugin": recipe_of(c.model).plugin,
             "users_code": users_code(model),
-            "fingerprints": data_fingerprints(data) | {"code": code, "python": python},
+            "fingerprints": fingerprints,
             "reader": data.reader_version,
             "kept_settings": resumed.kept_settings if resumed else [],
             "packages": {name: version(name) for name in PACKAGES},
@@ -168,8 +189,9 @@ class RunWriter:
         with writing(self.folder):
             with atomic_write(self.folder / "model.safetensors") as temporary:
                 save_file(weights, temporary)
-            rows = [[row.get(key) for key in history[0]] for row in history]
-            write_csv(self.folder / "history.csv", [list(history[0]), *rows])
+            keys = list(dict.fromkeys(key for row in history for key in row))
+            rows = [[row.get(key) for key in keys] for row in history]
+            write_csv(self.folder / "history.csv", [keys, *rows])
             minutes = (time.perf_counter() - self.start_time) / 60
             write_json(
                 self.folder / "cost.json", {"parameters": self.parameters, "minutes": minutes}

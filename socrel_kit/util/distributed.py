@@ -67,4 +67,6 @@ def gather_batch(out: Output, labels: Tensor, photos: int) -> tuple[Output, Tens
         return out, labels
     people = None if out.people is None else torch.cat([gather(v) for v in out.people.chunk(2)])
     weights = None if out.weights is None else gather(out.weights)
-    return Output(gather(out.logits), people, weights=weights), gather(labels)
+    # An extra that is one number becomes its mean over the processes.
+    extras = {k: gather(x) if x.ndim else gather(x[None]).mean() for k, x in out.extras.items()}
+    return Output(gather(out.logits), people, weights=weights, extras=extras), gather(labels)

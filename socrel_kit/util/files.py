@@ -29,6 +29,7 @@ SYSTEM_FOLDER = re.compile(
     re.IGNORECASE,
 )
 TRAINED = Path(__file__).parents[1] / "trained"  # the models that come with the project
+DEFAULT_MODEL = TRAINED / "socrel-pisc"  # a path, so never a folder of that name in the current one
 CREATOR_TAG = "Drawn by socrel"  # in the metadata of every picture that the project saves
 
 

@@ -15,12 +15,14 @@ from typing import Any
 from socrel_kit.util.errors import UserError
 
 ACTIONS = ["plugin", "out", "resume", "table", "eval", "mistakes", "compare", "against", "draw"]
+ACTIONS += ["split"]
 NEEDS = [("mistakes", "eval"), ("mistakes", "out"), ("against", "compare"), ("draw", "compare")]
+NEEDS += [("split", "compare")]
 DATA_FLAGS = {"data", "root", "level", "skip_missing", "device", "set", "plugin", "out"}
 USED_BY = {  # the only flags that these actions use
-    "compare": {"against", "draw"},
+    "compare": {"against", "draw", "split", "out"},
     "eval": DATA_FLAGS | {"mistakes"},
-    "table": DATA_FLAGS | {"model", "seed", "preset", "epochs"},
+    "table": DATA_FLAGS | {"model", "seed", "preset", "epochs", "limit"},
 }
 PLUGIN_HELP = "a Python file that registers a model of your own; see docs/own-model.md"
 
@@ -96,22 +98,28 @@ def train_flags(argv: list[str] | None = None) -> Namespace:
     parser = ArgumentParser(description=description, argument_default=SUPPRESS)
     add = parser.add_argument
     add("--model", metavar="NAME", help="default: trgat; docs/runs.md lists them all")
+    add("--init", metavar="NAME|RUN", help="start from a trained model, such as socrel-pisc")
     add("--table", metavar="NAME", help="train every row of a paper's table, such as trgat-2")
     add_data_flags(parser)
     help = "of the model, never of the data; several give a run each"
     add("--seed", type=int, nargs="+", action="extend", metavar="N", help=help)
     add("--skip-missing", action="store_true", help="leave out the photos that are not there")
+    add("--limit", type=positive, metavar="N", help="train on at most N photos")
     add("--preset", choices=["paper", "laptop"], help="default: paper for real data on CUDA")
     add("--epochs", type=int, metavar="N")
     add("--device", metavar="D", help="default: cuda, then mps, then cpu")
     add("--set", nargs="+", action="extend", metavar="KEY=VALUE", help="see docs/runs.md")
     add("--plugin", action="append", metavar="FILE", help=PLUGIN_HELP)
-    add("--out", metavar="RUN", help="default: runs/<model>-<data>; with --eval, where to write")
+    help = (
+        "default: runs/<model>-<data>; with --eval, a folder; with --compare, a .md, .csv or .tex"
+    )
+    add("--out", metavar="PATH", help=help)
     add("--resume", action="store_true", help="continue the run in --out")
     add("--eval", metavar="RUN", help="score a stored run on a test split")
     add("--mistakes", type=positive, metavar="N", help="with --eval: draw the N worst mistakes")
     add("--compare", metavar="DIR", help="print a table of the finished runs below a folder")
     add("--against", metavar="NAME", help="with --compare: each row's difference from this one")
+    add("--split", choices=["val", "test"], help="with --compare: choose on val (default: test)")
     add("--draw", metavar="OUT.png", help="with --compare: plot it")
     given = vars(parser.parse_args(argv))
     for action in USED_BY.keys() & given.keys():
@@ -137,7 +145,9 @@ def train_flags(argv: list[str] | None = None) -> Namespace:
         args.settings[key] = value
     if not (args.eval or args.compare or args.resume):  # which take the data from the run
         check_data_flags(parser, args.settings)
-        if args.plugin and not args.table and "model" not in args.settings:
+        if args.settings.get("init") and (args.table or "data" not in args.settings):
+            parser.error("--init trains one model further on your data. Name that with --data")
+        if args.plugin and not args.table and not args.settings.keys() & {"model", "init"}:
             parser.error("--plugin only registers models. Name the one to train with --model")
     return args
 
@@ -165,16 +175,24 @@ def data_flags(argv: list[str] | None = None) -> Namespace:
 
 
 def predict_flags(argv: list[str] | None = None) -> Namespace:
-    parser = ArgumentParser(description="Tell how the people in a photo are related.")
+    parser = ArgumentParser(
+        usage="%(prog)s [RUN] PHOTO [PHOTO ...] [options]",
+        description="Tell how the people in a photo are related.",
+    )
     add = parser.add_argument
-    help = "a trained model's name (default: socrel-pisc), a run folder, or clip-zeroshot"
-    add("run", nargs="?", metavar="RUN", help=help)
-    add("photo", metavar="PHOTO", help="a photo, a folder of photos, or an example's name")
+    help = (
+        "photos, folders of photos, or examples' names. Before them may come the model: a trained "
+        "model's name (default: socrel-pisc), a run folder, or clip-zeroshot"
+    )
+    add("names", nargs="+", metavar="PHOTO", help=help)
+    add("--csv", metavar="PAIRS.csv", help="write one table of all the pairs; repeat it to go on")
+    help = "the probability under which an answer is called unsure (default: 0.6)"
+    add("--threshold", type=fraction, metavar="P", help=help)
     add("--box", nargs="+", action="extend", metavar="X1,Y1,X2,Y2", help="default: find the people")
     add_people_flags(parser)
     add("--pairs", action="store_true", help="list every pair, as well as the groups")
-    add("--json", action="store_true", help="for a folder, one line for each photo")
-    add("--draw", metavar="OUT.png", help="draw the photo and its groups; for a folder, a folder")
+    add("--json", action="store_true", help="for several photos, one line for each photo")
+    add("--draw", metavar="OUT.png", help="draw the photo and its groups; for several, a folder")
     add("--classes", nargs="+", metavar="NAME", help="for clip-zeroshot (default: PISC's six)")
     add("--device", default="auto", metavar="D")
     add("--plugin", action="append", metavar="FILE", help=PLUGIN_HELP)

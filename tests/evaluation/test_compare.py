@@ -13,7 +13,7 @@ from scipy import stats
 import train
 from socrel_kit.data.scenes import Data
 from socrel_kit.data.toy import CLASSES, toy_scene
-from socrel_kit.evaluation import compare, intervals, metrics, mistakes
+from socrel_kit.evaluation import compare, compare_report, intervals, metrics, mistakes
 from socrel_kit.evaluation.intervals import Bootstrap
 from socrel_kit.util.files import is_our_drawing
 
@@ -47,7 +47,7 @@ def test_equal_recipes_differ_about_one_time_in_twenty(seed_spread):
     rng = np.random.default_rng(0)
     studies = [study(rng, seed_spread) for _ in range(1000)]
     alarms = np.mean(
-        [compare.verdict(intervals.difference(a, b)) != "undecided" for a, b in studies]
+        [compare_report.verdict(intervals.difference(a, b)) != "undecided" for a, b in studies]
     )
     by_photos = [np.percentile(a.draws.mean(0) - b.draws.mean(0), [2.5, 97.5]) for a, b in studies]
     blind = np.mean([low > 0 or high < 0 for low, high in by_photos])

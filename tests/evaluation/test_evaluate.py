@@ -13,7 +13,7 @@ from photo_folder import GOOD, A, B, fit, picture, relabelled, table
 import predict
 import train
 from socrel_kit.data.csv_rows import COLUMNS
-from socrel_kit.evaluation import compare
+from socrel_kit.evaluation import compare, compare_report
 
 pytestmark = pytest.mark.usefixtures("in_a_photo_folder")
 
@@ -63,7 +63,7 @@ def test_compare_merges_only_seeds(capsys, monkeypatch):
     rows = sum(tables, [])
     assert sorted(len(row.runs) for row in rows) == [1, 1, 1, 2]
     assert "copy is C/a again" in capsys.readouterr().err
-    texts = re.split(r"\n\nOn other test photos.*\n\n", compare.markdown(tables))
+    texts = re.split(r"\n\nOn other test photos.*\n\n", compare_report.markdown(tables))
     small, large = sorted(texts, key=len)
     assert small.count("`socrel") == 1 and "| accuracy (95%) |" in small  # one class has no mAP
     assert large.count("`socrel") == large.count("training data") == 3 and large.count("code") == 2

@@ -55,7 +55,7 @@ def test_a_format_1_run_whose_data_is_gone_knows_names_and_boxes(capsys):
     os.remove("gone.csv")
     data = table("all.csv", [[*row[:-1], "test"] for row in GOOD[2:]])
     assert evaluate_run("old", {"data": data}).metrics["test"]["photos_seen"] == 4
-    assert "2 of this run's photos are no longer" in capsys.readouterr().err
+    assert "6 of this run's photos are no longer" in capsys.readouterr().err
 
 
 def test_a_photo_that_was_replaced_stops_a_resume(capsys):
@@ -88,13 +88,14 @@ def test_eval_scores_new_frames_of_a_fixed_camera(data_is_gone):
     assert (test["photos"], test["photos_seen"]) == (8, 1)
 
 
-def test_a_run_keeps_the_split_that_it_drew(monkeypatch):
+@pytest.mark.parametrize("small_table", [0, 100], ids=["held out", "cross-validated"])
+def test_a_run_keeps_the_split_that_it_drew(small_table, monkeypatch):
+    monkeypatch.setattr(ReaderRules, "small_table", small_table)
     fit(table("a.csv", [row[:-1] for row in GOOD], COLUMNS), "run")
     split, before = json.loads(Path("run/split.json").read_text()), read_csv("run/predictions.csv")
-    assert {row[0] for row in before[1:]} == set(split["test"]) and len(
-        sum(split.values(), [])
-    ) == 8
-    monkeypatch.setattr(ReaderRules, "draw_split", lambda *_: pytest.fail("it was drawn again"))
+    assert {row[0] for row in before[1:]} == set(split["test"]) and len(split["train"]) > 2
+    if split["val"]:  # folds are not stored, but drawn again in the same way
+        monkeypatch.setattr(ReaderRules, "draw_split", lambda *_: pytest.fail("drawn again"))
     train.main(["--resume", "--out", "run"])
     assert read_csv("run/predictions.csv") == before
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("in_a_photo_folder")
     ("main", "words", "cause"),
     [
         (train.main, "--compare . --epochs 3 --data pisc", "does not use --epochs, --data"),
-        (train.main, "--compare . --out x", "does not use --out"),
+        (train.main, "--compare . --limit 9", "does not use --limit"),
         (train.main, "--compare . --set lr=1", "does not use --set"),
         (train.main, "--eval R --resume", "does not use --resume"),
         (train.main, "--eval R --epochs 1 --seed 0", "does not use --epochs, --seed"),
