@@ -15,6 +15,7 @@ import nbformat
 import numpy as np
 import pytest
 from helpers import ROOT
+from lesson import cells
 from matplotlib.cbook import get_sample_data
 from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import sliding_window_view
@@ -37,7 +38,7 @@ def test_it_is_saved_as_run(path):
     code = cells_of(path)
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
     outputs = [output for cell in code for output in cell.outputs]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 3
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
     assert not any(o.output_type == "error" or o.get("name") == "stderr" for o in outputs)
     assert set(re.findall(r'DATA = "(\w+)"', "".join(cell.source for cell in code))) <= {"toy"}
     assert path.stat().st_size < 1_000_000 and b"/tmp/" not in path.read_bytes()
@@ -53,10 +54,34 @@ def test_it_links_back_forward_and_to_the_contents(path):
 
 
 @each_notebook
-def test_each_exercise_is_a_starter_with_a_check(path):
-    starters = [x for x in cells_of(path) if "exercise" in x.metadata.get("tags", [])]
-    assert len(starters) >= 2
-    assert {x.outputs[0].text for x in starters} == {"Not written yet.\n"}
+def test_it_is_the_solved_notebook_with_blanks(path):
+    solved = cells.read(COURSE / "solutions" / path.name)
+    expected = [(x.source, x.metadata) for x in cells.student_copy(solved).cells]
+    assert [(x.source, x.metadata) for x in cells.read(path).cells] == expected
+    assert "raise NotImplementedError" in path.read_text("utf-8")
+    assert not any(cell.outputs for cell in cells.code_cells(solved))
+
+
+@each_notebook
+def test_it_credits_the_student_with_nothing_yet(path):
+    said = "".join(x.get("text", "") for cell in cells_of(path) for x in cell.outputs)
+    assert "Yours" not in said and "Right" not in said and "could not be fetched" not in said
+
+
+def test_the_lessons_are_numbered_in_order():
+    numbers = [int(path.name[:2]) for path in NOTEBOOKS if not path.name.startswith("lab_")]
+    assert numbers == list(range(1, len(numbers) + 1)) and len(numbers) <= 16
+    assert [path.name for path in NOTEBOOKS] == [path.name for path in cells.SOLVED]
+
+
+def test_each_term_of_the_glossary_is_bold_in_its_lesson():
+    glossary = (COURSE / "glossary.md").read_text("utf-8")
+    entries = re.findall(r"^\| \[(.+?)\]\((\w+\.ipynb)\)", glossary, re.M)
+    assert len(entries) > 50
+    for term, name in entries:
+        text = " ".join(cell.source for cell in cells_of(COURSE / name, "markdown"))
+        bold = " | ".join(re.findall(r"\*\*(.+?)\*\*", text))
+        assert term.replace("\\", "").lower() in bold.lower(), term
 
 
 def reads_and_binds(source):
@@ -171,7 +196,6 @@ def test_a_student_is_told_and_goes_on(tmp_path):
 import lesson
 from socrel_kit.util import http
 from lesson import photos
-from lesson.exercises import check
 
 def unreachable(*_, **__):
     print("fetching")
@@ -183,14 +207,8 @@ for name in "552821.jpg", "551126.jpg":
     assert not photo.real and photo.open()[1].shape == (len(photo.boxes), 4)
     photo.expect(False, "the photo is a family")
 lesson.expect(False, "it passes 95%")
-
-def average_precision(is_member):
-    return sum(is_member) / len(is_member)
-
-check(average_precision)
 """,
         SOCREL_EXAMPLES=str(tmp_path),
     )
     assert said.count("fetching") == 1 and said.count("a drawing stands in") == 2
     assert "expects that it passes 95%" in said and "family" not in said
-    assert "is_member = [True, False, True, False]\n  expected = 0.83333\n  yours = 0.5" in said

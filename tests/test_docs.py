@@ -29,7 +29,8 @@ def test_every_equation_has_its_line_and_its_test():
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.*[db]")]:
+    course = [*ROOT.glob("notebooks/*.*[db]"), *ROOT.glob("notebooks/solutions/*.ipynb")]
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *course]:
         for link in re.findall(
             r"\]\((?!http|#)([\w./-]+\.\w+)[#)]", page.read_text(encoding="utf-8")
         ):

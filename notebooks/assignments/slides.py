@@ -43,7 +43,7 @@ def as_slides(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
             continue
         cell = copy.deepcopy(cell)
         draws = any("image/png" in output.get("data", {}) for output in cell.outputs)
-        if "exercise" in cell.metadata.get("tags", []):
+        if "raise NotImplementedError" in cell.source:
             cell.outputs = []
         teaches = re.search(r"^(def|class) |# Eq\.", cell.source, re.M)
         sets_up = re.search(r"^(import|from) |lesson\.(trained|waiting)", cell.source, re.M)

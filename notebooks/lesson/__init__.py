@@ -1,4 +1,4 @@
-"""What the notebooks share. This file sets them up; the others draw, fetch and mark.
+"""What the notebooks share. This file sets them up; the others draw, fetch and check.
 
 SOCREL_LESSON is empty for a student. It is "test" under pytest, and "save" while the notebooks are
 run to be committed. Then nothing is fetched but weights, and files go to a temporary folder.
@@ -11,7 +11,6 @@ import random
 import sys
 import tempfile
 import textwrap
-import warnings
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,49 +20,90 @@ from lesson.clock import waiting
 ROOT = Path(__file__).resolve().parents[2]
 MODE = os.environ.get("SOCREL_LESSON", "")
 sys.path.insert(0, str(ROOT))  # a clone works without being installed
-os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-logging.disable(logging.WARNING)
-warnings.filterwarnings("ignore", message="IProgress not found")
 
 with waiting("loading PyTorch"):
     import torch
+    from IPython import get_ipython
     from IPython.display import Markdown, display
 
     import data_prep
     import socrel
     from socrel_kit import models
     from socrel_kit.config import configure
-    from socrel_kit.data.scenes import Data, Scene
+    from socrel_kit.data.scenes import Data, Pair, Scene
     from socrel_kit.pretrained.cache import DiskCache
     from socrel_kit.runs.folder import load_model
     from socrel_kit.settings import Config
 
-torch.manual_seed(0)
-torch.set_printoptions(precision=2, sci_mode=False, linewidth=100)
 SCRATCH = tempfile.TemporaryDirectory()
-if MODE:
-    os.chdir(SCRATCH.name)
+STRICT = bool(MODE)  # whether a claim of the text that does not hold is an error
+if get_ipython():  # a script that only imports a helper keeps its own settings
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    logging.disable(logging.WARNING)
+    torch.manual_seed(0)
+    torch.set_printoptions(precision=2, sci_mode=False, linewidth=100)
+    if MODE:
+        os.chdir(SCRATCH.name)
+
+
+def within(name: str, value: Any, low: Any, high: Any, reason: str) -> Any:
+    """A setting as it is, or the nearest value that works, with a sentence that says why."""
+    usable = min(max(value, low), high)
+    if usable != value:
+        print(f"{name} must be from {low} to {high} here ({reason}), so {usable} is used.")
+    return usable
+
+
+def dim_and_heads(dim: int, heads: int) -> tuple[int, int]:
+    dim = within("DIM", dim, 2, 2048, "that is the widest in either paper")
+    usable = max(x for x in range(1, max(1, heads) + 1) if dim % x == 0)
+    if usable != heads:
+        print(f"{dim} channels do not split into {heads} equal heads, so HEADS = {usable} is used.")
+    return dim, usable
+
+
+def same_length(**lists: list) -> int:
+    shortest = min(map(len, lists.values()))
+    if any(len(x) != shortest for x in lists.values()):
+        lengths = ", ".join(f"{name} has {len(x)}" for name, x in lists.items())
+        print(f"These need equally many entries, but {lengths}. The first {shortest} are used.")
+    return shortest
 
 
 def setup(
     name: str, photos: tuple[int, int, int], model: str = "trgat", **settings: Any
 ) -> tuple[Config, Data]:
     """The laptop preset's settings, and so many training, validation and test photos."""
-    root = "" if name == "toy" else str(ROOT / "data" / name)
-    config = configure(model, name, root=root, device="cpu", skip_missing=True, **settings)
+    if name == "toy":
+        settings |= {"toy_photos": max(photos[0], Config.toy_photos)}
+    else:
+        settings |= {"root": str(ROOT / "data" / name), "skip_missing": True}
+    config = configure(model, name, device="cpu", **settings)
     data = data_prep.load(config)
-    for (split, scenes), most in zip(data.splits.items(), photos):
-        data.splits[split] = random.Random(0).sample(scenes, min(most, len(scenes)))
+    for (split, scenes), wanted in zip(data.splits.items(), photos):
+        if wanted > len(scenes):
+            print(f"There are only {len(scenes)} {split} photos, and not {wanted}.")
+        data.splits[split] = random.Random(0).sample(scenes, min(wanted, len(scenes)))
     return config, data
 
 
 def example(data: Data, people: int) -> Scene:
-    """A test scene with about this many people, and as many kinds of relation as possible."""
+    """A test scene with this many people, and as many kinds of relation as possible."""
 
     def interest(scene: Scene) -> tuple[int, int, int]:
         return -abs(len(scene.boxes) - people), len(set(scene.labels.values())), len(scene.cues)
 
-    return max(data.splits["test"], key=interest)
+    scene = max(data.splits["test"], key=interest)
+    if len(scene.boxes) != people:
+        print(f"No test scene has {people} people, so this one has {len(scene.boxes)}.")
+    return scene
+
+
+def label_matrix(labels: dict[Pair, int]) -> torch.Tensor:
+    """A photo's labels as a symmetric (n, n) tensor, with -1 where there is none."""
+    n = 1 + max(b for _, b in labels)
+    both = labels | {(b, a): c for (a, b), c in labels.items()}
+    return torch.tensor([[both.get((a, b), -1) for b in range(n)] for a in range(n)])
 
 
 def trained(name: str) -> tuple[Any, Config, list[str]]:
@@ -76,7 +116,7 @@ def trained(name: str) -> tuple[Any, Config, list[str]]:
 
 
 def small_clip() -> Any:
-    """CLIP ViT-B/32, frozen, and with a cache for the drawings that it sees."""
+    """CLIP ViT-B/32, frozen, and with a cache for the drawings that it encodes."""
     config = configure("clip-zeroshot", device="cpu")
     with waiting("loading CLIP"):
         return models.build(
@@ -95,7 +135,7 @@ def expect(holds: Any, claim: str) -> None:
     setting is only told."""
     if holds:
         return
-    if MODE:
+    if STRICT:
         raise AssertionError(claim)
     print(f"This run differs from the text, which expects that {claim}.")
 

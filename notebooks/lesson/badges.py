@@ -70,10 +70,16 @@ class Model(nn.Module):
     def forward(self, batch: Crowds) -> socrel.Output:
         return self.reasoner(self.node(batch.nodes), self.edge(batch.edges), batch.graph)
 
+    @torch.no_grad()
+    def dense_inputs(self, scene: Scene) -> tuple[Tensor, Tensor]:
+        """The reasoner's inputs for one scene, unpacked: (1, n, D), (1, n, n, D)."""
+        batch = crowds([scene])
+        return self.node(batch.nodes)[None], batch.graph.dense_edges(self.edge(batch.edges))
+
 
 def train(model: Model, train_batches: Sequence[Crowds], steps: int = 250) -> None:
     optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(1, steps))
     for step in range(steps):
         batch = train_batches[step % len(train_batches)]
         loss = socrel.focal_loss(model(batch).logits, batch.labels, 0.5, 2).mean()

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from lesson import plots
-from lesson.plots import BLUE, CENTRED, GREEN, GREY, ON_WHITE, ORANGE
+from lesson.plots import BLUE, CENTRED, GREEN, ON_WHITE, ORANGE
 
 Parts = Mapping[str, tuple[float, float, str]]  # by name: column, row and caption
 
@@ -19,7 +19,7 @@ def chart(parts: Parts, chains: str, lit: Collection[str], title: str, height: f
     for name, (x, y, caption) in parts.items():
         face, ink = (BLUE, "white") if name in lit else ("#eef0f2", "#333333")
         frame = {"boxstyle": "round,pad=0.4", "fc": face, "ec": "none"}
-        boxes[name] = ax.text(x, y, caption, c=ink, size=9, bbox=frame, **CENTRED)
+        boxes[name] = ax.text(x, y, caption, c=ink, size=10, bbox=frame, **CENTRED)
     for chain in chains.split(", "):
         names = chain.split()
         for a, b in zip(names, names[1:]):
@@ -75,7 +75,7 @@ def probe() -> None:
     parts = {
         "photo": (0, 0.5, "photo\nand boxes"),
         "clip": (1, 1.4, "frozen CLIP"),
-        "summary": (2, 1.8, "the photo's\nsummary"),
+        "embedding": (2, 1.8, "the image\nembedding"),
         "pool": (2, 0.9, "three layers,\npooled in boxes"),
         "geometry": (2, 0, "box\ngeometry"),
         "probe": (3, 0.6, "linear\nprobe"),
@@ -83,7 +83,7 @@ def probe() -> None:
         "sum": (4, 1.2, "sum:\nthe logits"),
     }
     chains = (
-        "photo clip pool probe sum, photo geometry probe, clip summary names sum, summary probe"
+        "photo clip pool probe sum, photo geometry probe, clip embedding names sum, embedding probe"
     )
     chart(parts, chains, ["probe"], "socrel; only the blue part is trained", 2.5)
 
@@ -95,34 +95,22 @@ def probe() -> None:
 
 def attention() -> None:
     parts = {
-        "query": (0, 2, "one query\nwhat I look for"),
-        "keys": (0, 1, "n keys\nwhat each offers"),
-        "values": (0, 0, "n values\nwhat each would say"),
-        "scores": (1, 1.5, "n scores\nquery · key"),
-        "weights": (2, 1.5, "n weights\nsoftmax"),
+        "query": (0, 2, "one query\nwhat it looks for"),
+        "keys": (0, 1, "m keys\nwhat it is matched with"),
+        "values": (0, 0, "m values\nwhat each passes on"),
+        "scores": (1, 1.5, "m scores\nquery · key"),
+        "weights": (2, 1.5, "m weights\nsoftmax"),
         "sum": (3, 0, "weighted sum\nof the values"),
     }
     chains = "query scores weights sum, keys scores, values sum"
     chart(parts, chains, ["scores", "weights", "sum"], "Attention", 2.4)
 
 
-def heads() -> None:
-    parts = {
-        "x": (0, 0.5, "vectors of\n8 channels"),
-        "first": (1, 1, "channels 0 to 3"),
-        "second": (1, 0, "channels 4 to 7"),
-        "a": (2, 1, "head 0:\nits own weights"),
-        "b": (2, 0, "head 1:\nits own weights"),
-        "joined": (3, 0.5, "side by side:\n8 channels"),
-    }
-    chart(parts, "x first a joined, x second b joined", ["a", "b"], "Two heads", 1.8)
-
-
 def pyramid() -> None:
     parts = {"photo": (0, 1, "photo"), "out": (0, 0, "3 × 3 convolution:\nthe feature map")}
     for n, size in enumerate(["fine", "middle", "coarse"], start=1):
         parts[f"c{n}"] = n, 1, f"CNN level {n - 1}\n{size}"
-        parts[f"m{n}"] = n, 0, "1 × 1 convolution" + "\n+ the coarser, enlarged" * (n < 3)
+        parts[f"m{n}"] = n, 0, "1 × 1 convolution" + "\n+ the coarser level" * (n < 3)
     chains = "photo c1 c2 c3 m3 m2 m1 out, c1 m1, c2 m2"
     chart(parts, chains, ["m1", "m2", "m3", "out"], "A feature pyramid", 2)
 
@@ -130,7 +118,7 @@ def pyramid() -> None:
 def transformer_layer() -> None:
     parts = {
         "x": (0, 1, "tokens"),
-        "attention": (1, 0, "norm, then attention:\ntokens hear each other"),
+        "attention": (1, 0, "norm, then attention:\nbetween tokens"),
         "add": (2, 1, "+"),
         "mlp": (3, 0, "norm, then MLP:\neach token by itself"),
         "again": (4, 1, "+"),
@@ -143,33 +131,33 @@ def transformer_layer() -> None:
 def clip() -> None:
     parts = {
         "photo": (0, 1, "photo"),
-        "patches": (1, 1, "patches, and\none extra token"),
+        "patches": (1, 1, "patches, and\na [CLS] token"),
         "vit": (2, 1, "image encoder\n12 layers"),
-        "summary": (3, 1, "the extra token:\nthe summary"),
+        "embedding": (3, 1, "[CLS]: the\nimage embedding"),
         "sentence": (0, 0, "sentence"),
-        "tokens": (1, 0, "words, and\nan end token"),
+        "tokens": (1, 0, "words, and\nan [EOT] token"),
         "gpt": (2, 0, "text encoder\n12 causal layers"),
-        "end": (3, 0, "the end token,\n[EOT]"),
+        "end": (3, 0, "[EOT]: the\ntext embedding"),
         "cosine": (4, 0.5, "cosine"),
     }
-    chains = "photo patches vit summary cosine, sentence tokens gpt end cosine"
+    chains = "photo patches vit embedding cosine, sentence tokens gpt end cosine"
     chart(parts, chains, ["vit", "gpt"], "CLIP", 1.9)
 
 
-def ladder() -> None:
+def side_adapter() -> None:
     parts = {"photo": (-1, 1, "photo"), "start": (-1, 0, "own patch\nembedding")}
     for j in range(5):
         parts[f"c{j}"] = 2 * j, 1, f"CLIP\nlayer {3 * j}"
         parts[f"g{j}"] = 2 * j, 0, f"gate\nμ{'₀₁₂₃₄'[j]}"
         parts[f"s{j}"] = 2 * j + 1, 0, f"side\nlayer {j + 1}" if j < 4 else "patches\nout"
-    rungs = ", ".join(f"c{j} g{j}" for j in range(5))
-    chains = f"photo c0 c1 c2 c3 c4, photo start g0 s0 g1 s1 g2 s2 g3 s3 g4 s4, {rungs}"
+    fusions = ", ".join(f"c{j} g{j}" for j in range(5))
+    chains = f"photo c0 c1 c2 c3 c4, photo start g0 s0 g1 s1 g2 s2 g3 s3 g4 s4, {fusions}"
     lit = [name for name in parts if name[0] in "gs"]
     chart(
         parts,
         chains,
         lit,
-        "The side adapter: grey is frozen, blue learns, and no arrow goes up",
+        "The side adapter: grey is frozen, blue learns, and nothing flows back into CLIP",
         2.1,
     )
 
@@ -184,7 +172,7 @@ def decoder() -> None:
         "add": (3, 2, "+"),
         "mlp": (4, 0.9, "MLP"),
         "again": (5, 2, "+"),
-        "out": (6, 2, "the pair, with\nwhat it found"),
+        "out": (6, 2, "the pair, with\nits context"),
     }
     chains = "i pair attention add mlp again out, j pair add again, patches attention"
     chart(parts, chains, ["attention", "mlp"], "The context decoder, Eq. 10", 2.4)
@@ -215,7 +203,7 @@ def arrow(ax: Axes, ends: np.ndarray, text: str, colour: str, dashed: bool = Fal
 
 def graph_attention() -> None:
     ax = plots.panels(width=4, height=2.8)
-    at = plots.polygon(ax, "ijkm", {}, "i listens to its neighbours, and to itself")
+    at = plots.polygon(ax, "ijkm", {}, "i attends to its neighbours, and to itself")
     for n, name in enumerate("jkm", start=1):
         arrow(ax, at[[n, 0]], rf"$\alpha_{{{name}i}}$", BLUE)
     ax.text(0.22, 1.08, r"↺ $\alpha_{ii}$", c=BLUE, size=11)
@@ -224,24 +212,24 @@ def graph_attention() -> None:
 
 def nodes_and_edges() -> None:
     left, right = plots.panels(2, height=2.6)
-    at = plots.polygon(left, "ijk", {}, "Eq. 4, 5: a person hears the edges that arrive")
+    at = plots.polygon(left, "ijk", {}, "Eq. 4, 5: a node attends to its incoming edges")
     arrow(left, at[[1, 0]], r"$\alpha_{ji}E_{ji}$", BLUE)
     arrow(left, at[[2, 0]], r"$\alpha_{ki}E_{ki}$", BLUE)
-    at = plots.polygon(right, "ijk", {}, "Eq. 6: an edge hears the people at its ends")
+    at = plots.polygon(right, "ijk", {}, "Eq. 6: an edge is updated from its endpoints")
     arrow(right, at[[1, 0]], r"$E_{ji}$", ORANGE, dashed=True)
     right.text(0.2, 0.95, r"$\alpha_{ji}N_i$", c=BLUE, size=11)
     right.text(-0.68, -0.56, r"$\alpha_{ij}N_j$", c=BLUE, size=11)
     plt.show()
 
 
-def detours() -> None:
+def two_hop_paths() -> None:
     ax = plots.panels(width=7, height=3.3)
-    at = plots.polygon(ax, "kjmi", {}, "Eq. 7, 8: the edge j → i hears its detours")
+    at = plots.polygon(ax, "kjmi", {}, "Eq. 7, 8: the edge j → i attends to its two-hop paths")
     arrow(ax, at[[1, 3]], r"$E'_{ji}$", ORANGE, dashed=True)
     for n, third, colour in (0, "k", BLUE), (2, "m", GREEN):
         arrow(ax, at[[1, n]], f"$E'_{{j{third}}}$", colour)
         arrow(ax, at[[n, 3]], f"$E'_{{{third}i}}$", colour)
-        text = rf"this detour's weight is $\beta_{{j{third}i}}$"
+        text = rf"this path's weight is $\beta_{{j{third}i}}$"
         ax.text(0.25, 1.05 * at[n, 1], text, c=colour, size=10, va="center")
-    ax.text(1.25, 0, "the weights add up to 1", c=GREY, size=10, va="center")
+    ax.text(1.25, 0, "the weights add up to 1", c="0.3", size=10, va="center")
     plt.show()

@@ -1,6 +1,6 @@
-"""A toy world of ConSoR's kind: things and places tell the relation, and the people tell nothing.
+"""A toy world of ConSoR's kind: objects and places tell the relation, and the people tell nothing.
 
-Two pairs stand side by side, and something may lie on the floor in front of each. It decides that
+Two pairs stand side by side, and an object may lie on the floor in front of each. It decides that
 pair's relation. All other pairs are colleagues in an office, and strangers anywhere else.
 """
 
@@ -24,7 +24,7 @@ CLASSES = ["friends", "family", "couple", "colleagues", "commercial", "no relati
 MEANING = {"ball": "friends", "cake": "family", "bouquet": "couple", "counter": "commercial"}
 PLACES = ["office", "office", "park", "beach"]
 SIZE = 224
-REACH = 22  # from the middle of a thing to its edge, in pixels
+REACH = 22  # from the middle of an object to its edge, in pixels
 
 Pen = ImageDraw.ImageDraw
 
@@ -64,7 +64,7 @@ def counter(pen: Pen, x: float, y: float, colour: str) -> None:
     pen.text((x, y - 34), "$9", "#76ff03", anchor="mm", font_size=19)
 
 
-THINGS: dict[str, Callable] = {"ball": ball, "cake": cake, "bouquet": bouquet, "counter": counter}
+OBJECTS: dict[str, Callable] = {"ball": ball, "cake": cake, "bouquet": bouquet, "counter": counter}
 
 
 def draw_place(pen: Pen, place: str, rng: random.Random) -> None:
@@ -93,7 +93,7 @@ def draw_place(pen: Pen, place: str, rng: random.Random) -> None:
         pen.circle((left + 52, 100), 52, "#43a047")
 
 
-def draw(boxes: list[Box], place: str, things: list[tuple[str, Box]], seed: int) -> Image.Image:
+def draw(boxes: list[Box], place: str, objects: list[tuple[str, Box]], seed: int) -> Image.Image:
     """Drawn at twice the size and then halved, for smooth edges."""
     rng = random.Random(seed)
     picture = Image.new("RGB", (2 * SIZE, 2 * SIZE))
@@ -101,8 +101,8 @@ def draw(boxes: list[Box], place: str, things: list[tuple[str, Box]], seed: int)
     draw_place(pen, place, rng)
     for box in boxes:
         draw_person(pen, tuple(2 * value for value in box), 2 * box[1] + 115, rng)
-    for name, (x1, y1, x2, y2) in things:
-        THINGS[name](pen, x1 + x2, y1 + y2, rng.choice(["#2563c9", "#f2a900", "#8e44ad"]))
+    for name, (x1, y1, x2, y2) in objects:
+        OBJECTS[name](pen, x1 + x2, y1 + y2, rng.choice(["#2563c9", "#f2a900", "#8e44ad"]))
     return picture.reduce(2)
 
 
@@ -110,14 +110,14 @@ class Occasion(Scene):
     """A scene that remembers what decided its labels. A model is told none of this."""
 
     place: str
-    things: dict[tuple[int, int], tuple[str, Box]]  # by pair: the thing's name and its box
+    cue_objects: dict[tuple[int, int], tuple[str, Box]]  # by pair: a name and a box
 
 
 def occasion(name: str) -> Occasion:
     rng = random.Random(name)
     place = rng.choice(PLACES)
     boxes: list[Box] = []
-    things = {}
+    objects = {}
     for pair, side in ((0, 1), 0.25), ((2, 3), 0.75):
         middle = round(side * SIZE) + rng.randint(-8, 8)
         for x in middle - 21, middle + 21:
@@ -125,15 +125,15 @@ def occasion(name: str) -> Occasion:
             boxes.append((x - 18, feet - rng.randint(88, 100), x + 18, feet))
         if rng.random() < 0.9:
             x, y = middle + rng.randint(-24, 24), rng.randint(180, 200)
-            things[pair] = rng.choice(list(THINGS)), (x - REACH, y - REACH, x + REACH, y + REACH)
-    source = partial(draw, boxes, place, list(things.values()), rng.getrandbits(32))
+            objects[pair] = rng.choice(list(OBJECTS)), (x - REACH, y - REACH, x + REACH, y + REACH)
+    source = partial(draw, boxes, place, list(objects.values()), rng.getrandbits(32))
     scene = Occasion(f"{name}.png", source, boxes, annotated_size=(SIZE, SIZE))
     scene.place = place
-    scene.things = things
+    scene.cue_objects = objects
     otherwise = "colleagues" if place == "office" else "no relation"
     for pair in scene.pairs:
         scene.labels[pair] = CLASSES.index(
-            MEANING[things[pair][0]] if pair in things else otherwise
+            MEANING[objects[pair][0]] if pair in objects else otherwise
         )
     return scene
 
@@ -154,10 +154,10 @@ def patches_of(box: Box, side: int = 7) -> list[int]:
 
 @dataclass
 class Encoded:
-    """Scenes as frozen CLIP sees them, with the photo on the first axis."""
+    """Scenes as frozen CLIP encodes them, with the photo on the first axis."""
 
     pixels: Tensor  # (B, 3, 224, 224)
-    layers: Tensor  # (B, 5, 49, 768)
+    hidden_states: Tensor  # (B, 5, 49, 768)
     image_embedding: Tensor  # (B, 512)
     boxes: Tensor  # (B, 4 people, 4), as fractions
     labels: Tensor  # (B, 6 pairs)
@@ -174,10 +174,10 @@ def encode(clip: socrel.CLIP, scenes: list[Scene]) -> Encoded:
     return Encoded(*map(torch.cat, zip(*rows)))
 
 
-def on_own_thing(scenes: list, attention_weights: Tensor) -> float:
+def on_own_object(scenes: list, attention_weights: Tensor) -> float:
     """(B, 6 pairs, 49) -> the mean fraction of a pair's attention that falls on its object."""
     shares = []
     for scene, weights in zip(scenes, attention_weights):
-        for pair, (_, box) in scene.things.items():
+        for pair, (_, box) in scene.cue_objects.items():
             shares.append(weights[scene.pairs.index(pair), patches_of(box)].sum())
     return torch.stack(shares).mean().item()

@@ -14,7 +14,7 @@ from socrel_kit.data.scenes import Box, Scene
 from socrel_kit.data.toy import SHIRTS
 from socrel_kit.util.errors import UserError
 
-# Each photo's size, and the boxes that one pass of DETR is sure of, from left to right.
+# Each photo's size, and the boxes of its main people as DETR found them, from left to right.
 PEOPLE: dict[str, tuple[tuple[int, int], list[Box]]] = {
     "543863.jpg": ((406, 600), [(2, 44, 202, 596), (154, 222, 405, 596)]),
     "548696.jpg": ((600, 413), [(115, 258, 150, 389), (135, 274, 176, 390)]),
@@ -30,6 +30,19 @@ PEOPLE: dict[str, tuple[tuple[int, int], list[Box]]] = {
         (613, 640), [(31, 103, 217, 584), (280, 199, 581, 590), (448, 152, 576, 331)],
     ),
     "Pilots.jpg": ((600, 471), [(25, 149, 285, 471), (182, 62, 388, 470), (342, 155, 551, 471)]),
+    "547795.jpg": ((600, 404), [
+        (117, 163, 188, 399), (201, 159, 284, 402), (313, 170, 386, 402), (376, 181, 448, 398),
+        (476, 153, 558, 402),
+    ]),
+    "LC-USF33-011879.jpg": ((445, 640), [(100, 145, 229, 550), (103, 169, 176, 323)]),
+    "LC-USF34-053254.jpg": ((640, 475), [(156, 108, 286, 461), (364, 150, 489, 458)]),
+    "LC-USF34-110133.jpg": ((635, 640), [
+        (55, 121, 166, 493), (58, 232, 122, 491), (122, 305, 217, 480), (193, 294, 245, 439),
+        (250, 250, 314, 446), (305, 236, 364, 456), (324, 110, 458, 499),
+    ]),
+    "LC-USW3-015163.jpg": (
+        (615, 640), [(83, 124, 224, 578), (198, 83, 356, 573), (318, 116, 520, 574)],
+    ),
 }  # fmt: skip
 unreachable: set[str] = set()  # hosts' addresses: one failure is enough of a wait
 
@@ -70,6 +83,10 @@ def file_of(name: str) -> Path | None:
 
 
 def get(name: str) -> Photo:
+    if name not in PEOPLE:
+        print(f"{name} is not an example photo, so 552821.jpg is used. Lesson 16 takes your own.")
+        print("The examples:", *PEOPLE)
+        name = "552821.jpg"
     size, boxes = PEOPLE[name]
     path = file_of(name)
     photo = Photo(name, path or Path(lesson.SCRATCH.name, name), list(boxes))

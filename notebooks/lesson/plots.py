@@ -33,7 +33,7 @@ plt.rcParams.update(
         "figure.constrained_layout.use": True,
         "axes.spines.top": False,
         "axes.spines.right": False,
-        "axes.titlesize": 10,
+        "axes.titlesize": 11,
         "axes.prop_cycle": plt.cycler(color=[BLUE, ORANGE, GREEN, "#e0245e", "#7d5ba6", GREY]),
         "legend.frameon": False,
     }
@@ -41,10 +41,22 @@ plt.rcParams.update(
 
 
 def panels(
-    columns: int = 1, rows: int = 1, width: float = 9, height: float = 2.8, **more: Any
+    columns: int = 1,
+    rows: int = 1,
+    width: float = 9,
+    height: float = 2.8,
+    always_list: bool = False,
+    **more: Any,
 ) -> Any:
     axes = plt.subplots(rows, columns, figsize=(width, height), squeeze=False, **more)[1].ravel()
-    return axes if len(axes) > 1 else axes[0]
+    return axes if always_list or len(axes) > 1 else axes[0]
+
+
+def show() -> None:
+    """Show the figure, without any panel that stayed empty."""
+    for ax in plt.gcf().axes:
+        ax.set_visible(ax.has_data())
+    plt.show()
 
 
 # --------------------------------------------------------------------------------------------------
@@ -71,17 +83,22 @@ def matrix(
     title: str = "",
     rows: str = "",
     columns: str = "",
-    digits: int | None = None,
+    numbers: bool = True,
     **more: Any,
 ) -> None:
+    """Shaded cells, with their numbers if those fit."""
     values = torch.as_tensor(values).detach().float().numpy()
-    shades = ax.imshow(values, cmap="Blues", interpolation="nearest", **more)
+    fits = numbers and values.shape[1] <= 8 and len(values) <= 24
+    style = {"cmap": "Blues", "interpolation": "nearest", "aspect": "auto" if fits else "equal"}
+    shades = ax.imshow(values, **style | more)
     ax.set(title=title, xlabel=columns, ylabel=rows)
-    ax.locator_params(integer=True)
-    if digits is not None:
+    ax.locator_params(integer=True, min_n_ticks=1)
+    if fits:
+        ax.set(xticks=range(values.shape[1]), yticks=range(len(values)))
+        digits = next((d for d in (0, 1) if np.allclose(values, values.round(d), atol=1e-6)), 2)
         for (row, column), value in np.ndenumerate(values):
             colour = "white" if shades.norm(value) > 0.6 else "black"
-            ax.text(column, row, f"{value:.{digits}f}", c=colour, size=8, **CENTRED)
+            ax.text(column, row, f"{value:z.{digits}f}", c=colour, size=10, **CENTRED)
 
 
 def bars(
@@ -89,8 +106,8 @@ def bars(
 ) -> None:
     """Horizontal bars, from the top down."""
     lengths = [float("nan") if value is None else float(value) for value in values.values()]
-    ax.bar_label(ax.barh(list(values), lengths, color=colours), fmt=label, padding=3, size=8)
-    ax.set(title=title, xmargin=0.18)
+    ax.bar_label(ax.barh(list(values), lengths, color=colours), fmt=label, padding=3, size=10)
+    ax.set(title=title, xmargin=0.25)
     ax.invert_yaxis()
 
 
@@ -105,7 +122,7 @@ def polygon(
         ax.plot(*ends.T, color=colour, lw=2, ls="--" if colour is ORANGE else "-")
         if text:
             x, y = ends.mean(0)
-            ax.text(x, y, text, c=colour, size=9, bbox=ON_WHITE, **CENTRED)
+            ax.text(x, y, text, c=colour, size=10, bbox=ON_WHITE, **CENTRED)
     for name, (x, y) in zip(names, at):
         if name.isdigit():
             draw_badge(ax, int(name), x, y)
@@ -132,10 +149,10 @@ def people(
         x1, y1, x2, y2 = boxes[person]
         style = outline_style(person, 1.2)
         ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, zorder=3, **style))
-        draw_badge(ax, person, (x1 + x2) / 2, y1 - 0.03 * picture.height, size=8)
+        draw_badge(ax, person, (x1 + x2) / 2, y1 - 0.03 * picture.height, size=9)
     if lesson.MODE == "save" and scene.name in EXAMPLES:
         note = "(a sketch: run the cell)"
-        ax.text(0.5, -0.01, note, transform=ax.transAxes, ha="center", va="top", size=7, c="0.4")
+        ax.text(0.5, -0.01, note, transform=ax.transAxes, ha="center", va="top", size=9, c="0.4")
     ax.set_title(title, parse_math=False)
     ax.set_axis_off()
     return boxes
@@ -156,7 +173,7 @@ def relations(
     shown = scene.labels if answers is None else dict(zip(scene.pairs, answers.tolist()))
     middles = (boxes[:, 0] + boxes[:, 2]) / 2
     _, width, bottom, _ = ax.images[0].get_extent()
-    step = 0.045 * width
+    step = 0.06 * max(width, 1.3 * bottom)
     related = [pair for pair, c in shown.items() if classes[c] != "no relation"]
     reached: list[float] = []  # how far to the right each row of brackets is taken
     for pair in sorted(related, key=lambda pair: (pair[1] - pair[0], pair)):
@@ -166,7 +183,7 @@ def relations(
         y = bottom + step * (row + 1)
         xs = [left + 1, left + 1, right - 1, right - 1]
         ax.plot(xs, [y - 0.7 * step, y, y, y - 0.7 * step], c="0.25", lw=1)
-        ax.text((left + right) / 2, y, classes[shown[pair]], size=7, bbox=ON_WHITE, **CENTRED)
+        ax.text((left + right) / 2, y, classes[shown[pair]], size=10, bbox=ON_WHITE, **CENTRED)
     ax.set_ylim(bottom + step * (max(2, len(reached)) + 0.6), 0)
     ax.set_anchor("N")
 
@@ -198,8 +215,8 @@ def attention(
     draw_heatmap(ax, torch.as_tensor(weights).detach().numpy())
 
 
-def detours(ax: Axes, scene: Scene, j: int, i: int, beta: Any, title: str = "") -> None:
-    """The edge j -> i, dashed, and its detour through each k, as thick as beta[k]."""
+def two_hop_paths(ax: Axes, scene: Scene, j: int, i: int, beta: Any, title: str = "") -> None:
+    """The edge j -> i, dashed, and its two-hop path through each k, as thick as beta[k]."""
     boxes = people(ax, scene, title)
     x1, y1, x2, y2 = boxes.T
     at = np.stack([(x1 + x2) / 2, 0.65 * y1 + 0.35 * y2], axis=1)  # above the toy world's badges
@@ -213,9 +230,12 @@ def detours(ax: Axes, scene: Scene, j: int, i: int, beta: Any, title: str = "") 
     for k in set(range(len(boxes))) - {i, j}:
         weight = float(beta[k])
         for a, b in (j, k), (k, i):
-            arrow(a, b, -0.25, color=BLUE, lw=0.3 + 6 * weight, alpha=min(1, 0.15 + 2.5 * weight))
+            width = 0.5 + 6 * weight
+            outline = [withStroke(linewidth=width + 2, foreground="white")]  # for dark photos
+            if weight >= 0.01:
+                arrow(a, b, -0.25, color=BLUE, lw=width, path_effects=outline)
         x, y = at[k, 0], boxes[k, 3]
-        ax.text(x, y, f"{weight:.2f}", size=8, bbox=ON_WHITE, zorder=6, **CENTRED)
+        ax.text(x, y, f"{weight:.2f}", size=10, bbox=ON_WHITE, zorder=6, **CENTRED)
 
 
 def graph_on_photo(scene: Scene, classes: Sequence[str], probabilities: np.ndarray) -> None:
@@ -237,9 +257,17 @@ def graph_on_photo(scene: Scene, classes: Sequence[str], probabilities: np.ndarr
         style = {"c": colours[best], "lw": 3, "path_effects": OUTLINE, "zorder": 4}
         [lines[classes[best]]] = ax.plot(*curve.T, "o-", markevery=[0, 20], **style)
         if len(boxes) <= 4:
-            ax.text(*curve[10], f"{percent(p[best])}", size=9, bbox=ON_WHITE, zorder=5, **CENTRED)
+            ax.text(*curve[10], f"{percent(p[best])}", size=10, bbox=ON_WHITE, zorder=5, **CENTRED)
     if lines:
         ax.legend(lines.values(), lines, loc="upper left", bbox_to_anchor=(1, 1))
+    plt.show()
+
+
+def differences(estimates: Mapping[str, Estimate]) -> None:
+    ax = panels(width=8, height=1.1 + 0.35 * len(estimates))
+    ax.axvline(0, color="0.3", lw=1)
+    plot_estimates(ax, list(estimates.values()), "difference in mAP, with its 95% interval")
+    label_rows(ax, list(estimates))
     plt.show()
 
 
