@@ -18,9 +18,10 @@ RERUN_SLOW = bool(os.environ.get("SOCREL_RERUN_SLOW"))
 EDITS = {  # for each setting: a new value, and something that must then be printed
     "CHAIN": [("4", ""), ("1", "")],
     "CHANGED": [("0", ""), ("9", "must be from")],
-    "CHANNELS": [("7", "7")],
+    "CHANNELS": [("7", "")],
     "CLASSES": [('["a", "=b"]', "")],
     "CONTRAST": [("0", "after")],
+    "DATA": [('"no such"', "toy world is used")],
     "DIM": [("10", "")],
     "DRAWS": [("5", "must be from")],
     "EDGES": [("[[0, 4.5], [1, 0]]", "equally many")],

@@ -141,7 +141,7 @@ def test_a_later_lesson_runs_the_saved_parts_and_says_whose_they_are(save, capsy
     save(
         "masked_softmax",
         "def masked_softmax(scores, mask, dim):\n    return fill(scores, mask).softmax(dim) * mask",
-        "LOW = -1e8\ndef fill(x, mask):\n    return x.masked_fill(~mask, LOW)\nprint(1 / 0)",
+        "LOW = -float(10**8)\ndef fill(x, mask):\n    return x.masked_fill(~mask, LOW)\nx = 1 / 0",
     )
     save("scale_heads", "def scale_heads(weights, x):\n    return x")
     step = parts.use("NodeEdgeStep")
@@ -164,11 +164,9 @@ def test_the_reference_is_never_credited_to_the_student(save, capsys):
     assert "Right" not in said and "Yours" not in said and "Ours, since" in said
 
 
-@pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
-def test_each_bug_shows_its_own_sign_and_no_other(monkeypatch):
-    monkeypatch.setattr(bugs.plt, "show", bugs.plt.close)
+def test_each_bug_shows_its_own_sign_and_no_other():
     for run in bugs.RUNS:
-        seen = bugs.observe(run)
+        seen = bugs.measure(run)
         starts_high = seen["train"][0] > 2
         leaks = seen["val_accuracy"][-1] > seen["accuracy"] + 10
         signs = {
@@ -180,3 +178,10 @@ def test_each_bug_shows_its_own_sign_and_no_other(monkeypatch):
         }
         expected = [name for name, (its_run, _) in bugs.DIAGNOSES.items() if its_run == run]
         assert [name for name, shows in signs.items() if shows] == expected, run
+
+
+def test_a_student_who_has_saved_every_solution_is_credited_with_all(save, capsys):
+    for name, source in parts.SOURCES.items():
+        save(name, source)
+    parts.use(*parts.SOURCES)
+    assert capsys.readouterr().out == f"Yours: {', '.join(parts.SOURCES)}.\n"

@@ -34,6 +34,7 @@ with waiting("loading PyTorch"):
     from socrel_kit.pretrained.cache import DiskCache
     from socrel_kit.runs.folder import load_model
     from socrel_kit.settings import Config
+    from socrel_kit.util.errors import UserError
 
 SCRATCH = tempfile.TemporaryDirectory()
 STRICT = bool(MODE)  # whether a claim of the text that does not hold is an error
@@ -75,11 +76,17 @@ def setup(
 ) -> tuple[Config, Data]:
     """The laptop preset's settings, and so many training, validation and test photos."""
     if name == "toy":
-        settings |= {"toy_photos": max(photos[0], Config.toy_photos)}
+        more: dict = {"toy_photos": max(photos[0], Config.toy_photos)}
     else:
-        settings |= {"root": str(ROOT / "data" / name), "skip_missing": True}
-    config = configure(model, name, device="cpu", **settings)
-    data = data_prep.load(config)
+        more = {"root": str(ROOT / "data" / name), "skip_missing": True}
+    config = configure(model, name, device="cpu", **settings, **more)
+    try:
+        data = data_prep.load(config)
+    except UserError as error:
+        if name == "toy":
+            raise
+        print(f"{error}\nSo the toy world is used.")
+        return setup("toy", photos, model, **settings)
     for (split, scenes), wanted in zip(data.splits.items(), photos):
         if wanted > len(scenes):
             print(f"There are only {len(scenes)} {split} photos, and not {wanted}.")

@@ -1,4 +1,4 @@
-"""For the lab on real data: PISC's boxes as tensors, and intervals on the models' differences."""
+"""For the lab on real data: PISC's boxes as tensors."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from lesson import pisc
 from lesson.training import Example
 from socrel_kit.boxes import edge_features, node_features
 from socrel_kit.data.scenes import Data, Scene, normalise_boxes
-from socrel_kit.evaluation import intervals, metrics
 
 
 def load() -> tuple[Data, bool]:
@@ -46,24 +45,3 @@ def on_edges(pairs: Tensor, n: int) -> Tensor:
     a, b = torch.triu_indices(n, n, offset=1)
     edges[:, a, b] = edges[:, b, a] = pairs
     return edges
-
-
-def compare(runs: dict[str, list], contrasts: Sequence[tuple[str, str]]) -> tuple[dict, dict]:
-    """runs holds training.predict's result for each model and seed. Returns each model's mAP for
-    each seed, and an interval on the difference for each contrast."""
-    bootstraps = {}
-    for name, seeds in runs.items():
-        _, labels, photos = seeds[0]
-        draws = intervals.photo_weights(int(photos.max()) + 1, draws=200)[:, photos]
-        weights = np.vstack([np.ones(len(labels)), draws])  # first the photos as they are
-        scores = np.array(
-            [
-                metrics.mean_average_precision(logits.softmax(1).numpy(), labels.numpy(), weights)
-                for logits, _, _ in seeds
-            ]
-        )
-        bootstraps[name] = intervals.Bootstrap(scores[:, 0], scores[:, 1:])
-    gains = {
-        f"{a} minus {b}": intervals.difference(bootstraps[a], bootstraps[b]) for a, b in contrasts
-    }
-    return {name: x.scores for name, x in bootstraps.items()}, gains

@@ -150,11 +150,17 @@ def deploy(model: nn.Module) -> dict:
     }
 
 
-def observe(name: str) -> dict:
-    """Train a run, show its curves and outputs, and return the numbers behind them."""
+def measure(name: str) -> dict:
+    """Train a run, and return the numbers that describe it."""
     run = RUNS[name]()
     seen = deploy(run.model)
     seen["train"], seen["val"], seen["val_accuracy"] = torch.tensor(run.history).T
+    return seen
+
+
+def observe(name: str) -> None:
+    """Show a run's curves and outputs."""
+    seen = measure(name)
     left, middle, right = plots.panels(3, width=10, height=2.6)
     progress = range(5, 101, 5)
     left.plot(progress, seen["train"], label="training")
@@ -169,7 +175,6 @@ def observe(name: str) -> dict:
     print(f"accuracy on validation: {seen['val_accuracy'][-1]:.1f}")
     print(f"accuracy on new photos, one at a time: {seen['accuracy']:.1f}")
     print(f"largest change in a probability, alone against in a batch: {seen['change']:.3f}")
-    return seen
 
 
 def diagnose(name: str, diagnosis: Callable[[], str]) -> None:

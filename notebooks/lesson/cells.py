@@ -1,8 +1,13 @@
 """The solved notebooks, and how the student's copies are made from them."""
 
+import ast
 import copy
+import dis
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from types import CodeType
 
 import nbformat
 from nbformat import NotebookNode
@@ -28,6 +33,35 @@ def exercises(notebook: NotebookNode) -> dict[str, str]:
         for name in CHECK.findall(cell.source):
             found[name] = CHECK.sub("", cell.source)
     return found
+
+
+def global_names(source: str, *operations: str) -> set[str]:
+    """The names on which this code, or a function in it, performs these bytecode operations."""
+    codes = [compile(source, "cell", "exec")]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+    return {x.argval for code in codes for x in dis.Bytecode(code) if x.opname in operations}
+
+
+def needed_by(
+    source: str, notebook: NotebookNode, given: Sequence[str]
+) -> tuple[list[str], set[str]]:
+    """The notebook's definitions that this source depends on, in their order, and all the global
+    names that they and it read. Names that are given need no definition."""
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign
+    definitions = []
+    for cell in code_cells(notebook):
+        with suppress(SyntaxError):  # an unfinished cell need not concern this source
+            body = ast.parse(cell.source).body
+            definitions += [ast.unparse(x) for x in body if isinstance(x, kinds)]
+    binds = {x: global_names(x, "STORE_NAME") - set(given) for x in definitions}
+    chosen: list[str] = []
+    while True:
+        names = global_names("\n".join([*chosen, source]), "LOAD_NAME", "LOAD_GLOBAL")
+        needed = [x for x in definitions if binds[x] & names]
+        if needed == chosen:
+            return chosen, names
+        chosen = needed
 
 
 def blanked(source: str) -> str:

@@ -107,17 +107,21 @@ def difference(found: Any, expected: Any) -> str | None:
     return None
 
 
+def parameter_names(function: Any) -> list[str]:
+    with suppress(TypeError, ValueError):  # a student's part may be anything
+        return [x for x in inspect.signature(function).parameters if x != "self"]
+    return []
+
+
 def describe(part: Any, case: dict[str, Any]) -> str:
     """The inputs of a case by their names, and a module's weights if they are few."""
-    lines, function = [], part
+    lines = []
     if case["init"] is not None:
-        names = inspect.signature(part).parameters
-        settings = ", ".join(f"{name}={value}" for name, value in zip(names, case["init"]))
-        lines.append(f"  {part.__name__}({settings})")
+        settings = [f"{name}={value}" for name, value in zip(parameter_names(part), case["init"])]
+        lines.append(f"  built with {', '.join(settings)}")
         if sum(x.numel() for x in case["weights"].values()) <= 30:
             lines += [named(*item) for item in case["weights"].items()]
-        function = part.forward
-    names = [x for x in inspect.signature(function).parameters if x != "self"]
+    names = parameter_names(getattr(part, "forward", part))
     return "\n".join(lines + [named(*item) for item in zip(names, case["args"])])
 
 
@@ -282,8 +286,11 @@ def make_key(name: str, source: str, namespace: dict[str, Any], spec: Spec, seed
                     case["slips"][hint] = None if difference(wrong, wrong) else spec.ignore(wrong)
             key.append(case)
     if spec.gradients:
-        # At a ReLU's corner, right answers can differ in gradient. So only the last case, whose
-        # inputs are not round numbers, is compared; in the others it need only be finite.
-        key += [case | {"topic": "gradients", "gradients": {}} for case in key]
-        key[-1]["gradients"] = gradients(reference, key[-1])
+        # At a ReLU's corner, right answers can differ in gradient. So only a topic's last case,
+        # whose inputs are not round numbers, is compared; in the others it need only be finite.
+        lasts = {case["topic"]: case for case in key}
+        for case in list(key):
+            right = gradients(reference, case) if case is lasts[case["topic"]] else {}
+            key.append(case | {"topic": "gradients", "values_topic": case["topic"]})
+            key[-1]["gradients"] = right
     return key

@@ -148,8 +148,8 @@ def side_adapter() -> None:
     parts = {"photo": (-1, 1, "photo"), "start": (-1, 0, "own patch\nembedding")}
     for j in range(5):
         parts[f"c{j}"] = 2 * j, 1, f"CLIP\nlayer {3 * j}"
-        parts[f"g{j}"] = 2 * j, 0, f"gate\nμ{'₀₁₂₃₄'[j]}"
-        parts[f"s{j}"] = 2 * j + 1, 0, f"side\nlayer {j + 1}" if j < 4 else "patches\nout"
+        parts[f"g{j}"] = 2 * j, 0, f"gate {3 * j}\nμ{'₀₁₂₃₄'[j]}"
+        parts[f"s{j}"] = 2 * j + 1, 0, f"side[{j}]" if j < 4 else "patches\nout"
     fusions = ", ".join(f"c{j} g{j}" for j in range(5))
     chains = f"photo c0 c1 c2 c3 c4, photo start g0 s0 g1 s1 g2 s2 g3 s3 g4 s4, {fusions}"
     lit = [name for name in parts if name[0] in "gs"]

@@ -4,10 +4,8 @@ A part's reference is its cell in ../solutions. It stands in wherever the studen
 wrong, so that every notebook runs to its end, and the output says whose parts were used.
 """
 
-import ast
 import math
 import re
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -91,23 +89,16 @@ def check(part: Any) -> Any:
 
 
 def as_saved(name: str) -> Any:
-    """A part from the student's saved notebook, with that notebook's imports and helpers."""
+    """A part from the student's saved notebook, with the imports, helpers and constants that it
+    reads. Nothing else of that notebook is run."""
     notebook = cells.read(cells.COURSE / LESSONS[name])
     source = cells.exercises(notebook)[name]
     if source == cells.blanked(SOURCES[name]):
         raise NotImplementedError
-    namespace = dict(IMPORTS)
-    definitions = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-    for cell in cells.code_cells(notebook):
-        with suppress(Exception):  # an unfinished cell need not concern this part
-            for statement in ast.parse(cell.source).body:
-                is_constant = isinstance(getattr(statement, "value", None), ast.Constant)
-                if isinstance(statement, definitions) or is_constant:
-                    exec(ast.unparse(statement), namespace)
     earlier = list(SOURCES)[: list(SOURCES).index(name)]
-    everything = "\n".join(cell.source for cell in cells.code_cells(notebook))
-    namespace |= {x: in_use.get(x) or load(x) for x in earlier if x in everything}
-    return checker.define(name, source, namespace)
+    definitions, names = cells.needed_by(source, notebook, given=[*earlier, name])
+    namespace = IMPORTS | {x: in_use.get(x) or load(x) for x in earlier if x in names}
+    return checker.define(name, "\n".join([*definitions, source]), namespace)
 
 
 def load(name: str) -> Any:

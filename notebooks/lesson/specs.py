@@ -140,7 +140,8 @@ SPECS: dict[str, Any] = {
     "class_recalls": Spec(calls(lambda: [
         (tensor([0, 1]), tensor([0, 1]), 2), (tensor([0, 1, 1]), tensor([0, 0, 1]), 2),
         (tensor([0, 2, 1, 1, 2, 2, 0]), tensor([0, 0, 0, 1, 1, 2, 2]), 3),
-    ]), [("labels == c", "predicted == c", "that is precision, and not recall.")],
+    ]), [("labels == c", "predicted == c", "that is precision, and not recall."),
+         ("torch.stack", "100 * torch.stack", "those are percentages, and not fractions.")],
         gradients=False),
     "average_precision": Spec(calls(lambda: [
         (tensor([0.9, 0.1]), tensor([True, False])), (tensor([0.2, 0.7]), tensor([True, False])),
@@ -240,6 +241,7 @@ SPECS: dict[str, Any] = {
           "each head's slice is contiguous: repeat_interleave, not repeat.")]),
     "NodeEdgeStep": Spec(lambda: graphs(*SIZES), [
         ("None], dim=1)", "None], dim=2)", f"{WRONG_AXIS} It must run over the senders j."),
+        ("dim=-1)))", "dim=-1)), 0.2)", "σ has its default slope here, and not GAT's 0.2."),
         ("(j != i)", "(j == j)", f"{NO_MASK} Nobody has an edge to themselves."),
         ("[edges, nodes[:, i]]", "[edges, nodes[:, j]]", "Eq. 4 reads the receiver N_i."),
         ("[edges, nodes[:, i]]", "[nodes[:, i], edges]", f"in Eq. 4, {ORDER}"),
@@ -266,7 +268,10 @@ SPECS: dict[str, Any] = {
         any_diagonal(1)),
     "Reasoner": Spec(
         lambda: graphs(SIZES[1], more=(2, 1, False)) + graphs(*SIZES[3:], more=(3,)),
-        [("nodes, edges = layer(", "_, edges = layer(", "pass on the new nodes too.")]),
+        [("nodes, edges = layer(", "_, edges = layer(", "pass on the new nodes too."),
+         ("TRGATLayer(dim, heads, triangles) for _ in range(depth)",
+          "[TRGATLayer(dim, heads, triangles)] * depth", "that list repeats one layer."),
+         ]),
     # 7
     "focal_loss": Spec(calls(lambda: [
         (tensor([[0.0, 1]]), tensor([0]), 0), (tensor([[0.0, 1]]), tensor([0]), 2),
@@ -344,6 +349,7 @@ SPECS: dict[str, Any] = {
         ("standardise(clip)", "clip", "CLIP's tokens are not standardised.")], initial=["alpha"]),
     "Branch": Spec(branch_cases, [
         ("(x, mask)  #", "(x)  #", "the mask is not passed to the side layers."),
+        ("str(3 * j) in", "3 * j in", "the keys of self.gates are strings."),
         ("range(5)", "range(4)", "the last side layer and the gate after it are missing."),
         ("hidden_states[:, j])", "hidden_states[:, 0])", "stage j reads hidden_states[:, j]."),
     ]),
@@ -394,7 +400,8 @@ SPECS: dict[str, Any] = {
     "bootstrap_differences": Spec(calls(lambda: [
         (tensor([1, 0]), tensor([0, 0]), tensor([1, 3]), tensor([[0, 1], [0, 0]])),
         (tensor([1, 2, 5]), tensor([0, 3, 2]), tensor([1, 3, 6]), torch.randint(3, (4, 3))),
-    ]), [("pairs[draws].sum(dim=1)", "pairs.sum()", "each draw has its own number of pairs.")],
+    ]), [("pairs[draws].sum(dim=1)", "pairs.sum()", "each draw has its own number of pairs."),
+         ("100 * ", "", "those are fractions, and not percentage points.")],
         gradients=False),
     # 16
     "least_certain": Spec(calls(lambda: [

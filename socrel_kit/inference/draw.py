@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image, ImageOps
@@ -124,9 +125,12 @@ def draw_card(
 
 
 def draw_heatmap(ax: Axes, weights: np.ndarray) -> None:
-    """Weights over a square grid of patches (L,), on the axes' photo. Yellow is high."""
+    """Weights that sum to 1 over a square grid of patches (L,), on the axes' photo. Yellow is at
+    least eight times an even share, so that even attention does not seem to single anyone out."""
     grid = weights.reshape(math.isqrt(len(weights)), -1)
-    ax.imshow(grid, extent=ax.images[0].get_extent(), cmap="inferno", alpha=0.5)
+    top = max(weights.max(), 8 / len(weights))
+    norm = PowerNorm(0.5, vmin=0, vmax=top)  # the root, or one peak would hide all the rest
+    ax.imshow(grid, extent=ax.images[0].get_extent(), cmap="inferno", norm=norm, alpha=0.5)
 
 
 def draw_people(
@@ -156,7 +160,7 @@ def draw_people(
             (n * WIDTH / 3, y + 0.25, WIDTH / 3 - 0.1, 1.8), transform=ax.transData
         )
         inset.imshow(photo)
-        draw_heatmap(inset, np.log(weights + 1e-6))  # or one peak would hide all the rest
+        draw_heatmap(inset, weights)
         inset.set_axis_off()
         inset.set_title(f"attention for {caption}", **style)
     y += 2.1 if attention else 0

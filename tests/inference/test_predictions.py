@@ -6,9 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 
 from socrel_kit.data.scenes import Scene
 from socrel_kit.data.toy import toy_scene
+from socrel_kit.inference.draw import draw_heatmap
 from socrel_kit.inference.predictions import Prediction
 
 CLASSES = ["friends", "family", "couple", "no relation"]
@@ -84,3 +86,14 @@ def test_those_left_out_are_counted():
     found = prediction(2, {})
     found.left_out = [(1, 1, 9, 9)] * 2
     assert "2 people (2 more left out" in str(found)
+
+
+def test_nearly_even_attention_is_drawn_as_even():
+    def colours(weights):
+        ax = Figure().add_subplot()
+        ax.imshow(np.zeros((28, 28, 3)))
+        draw_heatmap(ax, weights / weights.sum())
+        return ax.images[1].norm(ax.images[1].get_array())
+
+    assert np.ptp(colours(np.linspace(1, 1.05, 196))) < 0.02
+    assert np.ptp(colours(np.eye(196)[0] + 0.001)) > 0.9
