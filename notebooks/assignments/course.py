@@ -16,12 +16,12 @@ import textwrap
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path += [str(HERE.parents[1]), str(HERE.parent / "lesson")]
+sys.path += [str(HERE.parents[1]), str(HERE.parent)]
 
 import grading
 import handouts
-from catalogue import ASSIGNMENTS, Paper, by_hand
-from marking import named
+from catalogue import ASSIGNMENTS
+from lesson import cells
 
 from socrel_kit.util import flags
 from socrel_kit.util.errors import UserError, note
@@ -29,13 +29,11 @@ from socrel_kit.util.errors import UserError, note
 SEED_FILE = Path("course-seed.txt")
 
 
-def seed_of(given: int | None, may_draw: bool) -> int:
-    """A seed that students could guess would give them the answers, so the default is drawn."""
+def seed_of(given: int | None) -> int:
+    """It draws the inputs. It is kept, so that grading again gives the same marks."""
     if given is not None:
         return given
     if not SEED_FILE.exists():
-        if not may_draw:
-            raise UserError(f"give --seed, or run this where `make` left {SEED_FILE}.")
         SEED_FILE.write_text(f"{secrets.randbelow(10**6)}\n")
         note(f"this class's seed is in {SEED_FILE.resolve()}. Keep it, and keep it from students.")
     try:
@@ -51,22 +49,20 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     actions = parser.add_subparsers(dest="action", required=True)
     for action, paths, help in [
         ("make", ["folder"], "write a handout"),
-        ("answers", [], "print this class's references"),
-        ("grade", ["submissions", "out"], "grade a folder of folders, zips or .py files"),
+        ("answers", [], "print the references"),
+        ("grade", ["submissions", "out"], "grade a folder or a zip of submissions"),
         ("gradescope", ["zip"], "write the autograder's zip"),
     ]:
         sub = actions.add_parser(action, help=help)
         sub.add_argument("number", type=int, choices=ASSIGNMENTS)
         for name in paths:
             sub.add_argument(name, type=Path)
-        sub.add_argument("--seed", type=int, help=f"picks the variants (default: {SEED_FILE})")
+        sub.add_argument("--seed", type=int, help=f"draws the inputs (default: {SEED_FILE})")
         if action.startswith("grade"):
-            sub.add_argument(
-                "--seconds", type=float, default=30, help="the limit for each function"
-            )
-    actions.add_parser("slides", help="make slides of the notebooks").add_argument(
-        "folder", type=Path
-    )
+            sub.add_argument("--seconds", type=float, default=30, help="the limit for each task")
+    sub = actions.add_parser("slides", help="run the solved lessons, and make slides of them")
+    sub.add_argument("folder", type=Path)
+    sub.add_argument("lessons", nargs="*", help="such as 6 7 lab_a (default: all)")
     args = parser.parse_args(argv)
     if not getattr(args, "seconds", 1) > 0:
         parser.error("--seconds must be above 0")
@@ -79,22 +75,22 @@ def main(argv: list[str] | None) -> None:
     if args.action == "slides":
         import slides  # slow to import, and needed only here
 
-        return slides.write(args.folder)
-    paper = Paper(args.number, seed_of(args.seed, may_draw=args.action == "make"))
-    if args.action == "make":
-        handouts.make(paper, args.folder)
-        print(f"{args.folder} holds paper {paper.stamp}. Zip it, and hand it out.")
-    elif args.action == "answers":
-        task, answer = by_hand(paper)
-        print(paper.references())
-        print(
-            textwrap.indent(f"The case by hand:\n{named(task.name, answer)}", "# ", lambda _: True)
-        )
+        return slides.write(args.folder, args.lessons)
+    assignment = ASSIGNMENTS[args.number]
+    if args.action == "answers":
+        print(assignment.answers())
+        for cell in cells.code_cells(cells.read(assignment.template)):
+            if cells.SOLUTION.search(cell.source):
+                solved = f"A cell of the experiment, solved:\n\n{cell.source}\n"
+                print(textwrap.indent(solved, "# "))
+    elif args.action == "make":
+        handouts.make(assignment, seed_of(args.seed), args.folder)
+        print(f"{args.folder} holds assignment {args.number}. Zip it, and hand it out.")
     elif args.action == "grade":
-        grading.grade(paper, args.submissions, args.out, args.seconds)
+        grading.grade(assignment, seed_of(args.seed), args.submissions, args.out, args.seconds)
     else:
-        handouts.autograder(paper, args.zip, args.seconds)
-        print(f"{args.zip} grades paper {paper.stamp}. Upload it to Gradescope.")
+        handouts.autograder(assignment, seed_of(args.seed), args.zip, args.seconds)
+        print(f"{args.zip} grades assignment {args.number}. Upload it to Gradescope.")
 
 
 if __name__ == "__main__":
