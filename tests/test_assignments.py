@@ -11,10 +11,12 @@ import sys
 from pathlib import Path
 
 import assignment_loops
+import comparison
 import course
 import handouts
 import marker
 import nbformat
+import numpy as np
 import pytest
 import torch
 from catalogue import ASSIGNMENTS
@@ -23,6 +25,8 @@ from lesson import cells, checker, parts
 from PIL import Image
 from tasks import TASKS
 from test_course import holds_a_photo
+
+from socrel_kit.evaluation.intervals import Bootstrap
 
 OWNERS = {name: x for x in ASSIGNMENTS.values() for name in x.points}
 each_task = pytest.mark.parametrize("name", TASKS)
@@ -89,6 +93,13 @@ def test_each_slip_is_named(name):
         ("barlow_twins_loss", "weight * redundancy", "weight * redundancy.item()", "gradients"),
         ("LoRA", "nn.init.zeros_(self.up.weight)", "pass", "the initial values"),
         (
+            "LoRA",
+            "(self.up.weight)",
+            "(self.up.weight), nn.init.zeros_(self.down.weight)",
+            "the initial values",
+        ),
+        ("barlow_twins_loss", " + 1e-5", "", "a constant channel"),
+        (
             "sigmoid_loss",
             "F.logsigmoid(signs * logits)",
             "(signs * logits).sigmoid().log()",
@@ -101,10 +112,22 @@ def test_a_slip_costs_only_its_own_part(name, right, wrong, topic):
     assert [x for x in faults if faults[x]] == [topic]
 
 
+def test_wrong_values_do_not_cost_the_initial_values():
+    part = slipped("BottleneckAdapter", "F.gelu", "F.relu")
+    faults = marker.find_faults(part, ASSIGNMENTS[5].key(0)["BottleneckAdapter"])
+    assert faults["the values"] and not faults["the initial values"]
+
+
+def test_a_paired_interval_cancels_the_luck_of_a_seed():
+    scores = np.array([70.0, 80, 90])
+    a, b = (Bootstrap(x, x[:, None].repeat(9, 1)) for x in (scores + [1, 2, 3], scores))
+    assert comparison.paired_difference(a, b)[:3] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
+
+
 def run_notebook(notebook, folder):
     """What its cells print, with the smallest settings, and the toy world in PISC's place."""
     code = "\n".join(cell.source for cell in cells.code_cells(notebook))
-    for name, value in ("EPOCHS", 1), ("STEPS", 3), ("PHOTOS", 8):
+    for name, value in ("EPOCHS", 1), ("STEPS", [3]), ("PHOTOS", 8):
         code = re.sub(rf"^{name} = .*", f"{name} = {value}", code, flags=re.M)
     environment = os.environ | {"PYTHONUTF8": "1", "SOCREL_LESSON": "test", "PYTHONPATH": str(ROOT)}
     environment.pop("SOCREL_TEST_DATA", None)
@@ -140,6 +163,7 @@ def test_a_handout_holds_no_answer_and_runs_both_blank_and_solved(number, capsys
     Path("handout/answers.py").write_text(capsys.readouterr().out, "utf-8")
     said = run_notebook(solved, "handout")
     assert re.search(r"Total: (\d+) of \1\n", said) and "left out" not in said and " to " in said
+    assert "Wrong" not in said
     assert "not empty" in refused(capsys, course.main, "make", number, "handout")
 
 

@@ -148,7 +148,7 @@ def test_a_photo_would_be_noticed_even_small_and_dimmed(name, request):
     file = get_sample_data("grace_hopper.jpg")
     if name in EXAMPLES:
         file = request.getfixturevalue("real") / "examples" / name
-    figure = Figure((1.9, 1.9), dpi=88)
+    figure = Figure((1.9, 1.9), dpi=88, layout="none")
     ax = figure.add_axes((0, 0, 1, 1))
     ax.imshow(0.35 * np.asarray(Image.open(file).convert("RGB")) / 255)
     figure.savefig(saved := io.BytesIO())

@@ -10,7 +10,7 @@ from typing import Any
 
 from lesson import cells, checker
 from references import adapters, contrast, edge_scores, long_tail, prompts, triangles
-from tasks import STARTS, TASKS
+from tasks import TASKS
 
 HERE = Path(__file__).resolve().parent
 
@@ -43,9 +43,6 @@ class Assignment:
         for name in self.points:
             source = inspect.getsource(namespace[name])
             keys[name] = checker.make_key(name, source, namespace, TASKS[name].spec, seed)
-            for case in keys[name]:
-                if case["topic"] != STARTS:
-                    case["initial"] = {}
         return keys
 
 

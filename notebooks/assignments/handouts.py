@@ -38,17 +38,22 @@ if not os.path.exists("marker.py"):
         shutil.unpack_archive(glob.glob("*.zip")[0], "assignment")
     os.chdir(os.path.dirname(glob.glob("assignment/**/marker.py", recursive=True)[0]))"""
 MARKS = "import marker\n\nmarker.marks()"
-PREDICT = """**Predict first** (2 points). Before you run the next cell, write down for each arm
-whether you expect it to beat the original, by about how much, and why. A wrong prediction with a
+PREDICT = """**Predict first** (2 points). The next cell trains each **arm**, which is one of the
+models being compared, with three seeds. Before you run it, write down for each arm whether you
+expect its mAP to beat that of the first arm, by about how much, and why. A wrong prediction with a
 sound reason earns both points.
 
 *Your prediction:*"""
 CONCLUDE = """## What can you say?
 
-Write one paragraph (5 points). Say what was compared and on what data, and what each interval
-allows you to claim: better, worse, or undecided, and then how large a difference could have gone
-unnoticed. Compare that with your prediction, and name one thing that this experiment cannot tell
-you. These are test scores, so report every arm that you ran.
+Each range in brackets is a 95% **confidence interval** on a difference. It covers the choice of
+test photos and of seeds. If it includes zero, the comparison is undecided.
+
+Write one paragraph (5 points). Say what was compared and on what data, and what each arm's interval
+on mAP allows you to claim: better, worse, or undecided, and then how large a difference could have
+gone unnoticed. Mention another metric only where it disagrees. Compare that with your prediction,
+and name one thing that this experiment cannot tell you. These are test scores, so report every arm
+that you ran.
 
 *Your paragraph:*"""
 SETUP = """#!/usr/bin/env bash

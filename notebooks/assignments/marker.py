@@ -12,6 +12,7 @@ from typing import Any
 
 import checker
 import torch
+from checker import GRADIENTS
 
 HERE = Path(__file__).resolve().parent
 Faults = dict[str, str | None]  # for each topic of a task; None if it passes
@@ -22,15 +23,15 @@ def find_faults(part: Any, key: checker.Key) -> Faults:
     topics = dict.fromkeys(case["topic"] for case in key)
     if part is None:
         return dict.fromkeys(topics, checker.NOT_WRITTEN)
-    faults = {x: checker.find_fault(part, key, x) for x in topics if x != "gradients"}
-    if "gradients" in topics:
-        reached = [x for x in key if x["topic"] == "gradients" and not faults[x["values_topic"]]]
+    faults = {x: checker.find_fault(part, key, x) for x in topics if x != GRADIENTS}
+    if GRADIENTS in topics:
+        reached = [x for x in key if x["topic"] == GRADIENTS and not faults[x["values_topic"]]]
         if reached:
-            faults["gradients"] = checker.find_fault(part, reached)
+            faults[GRADIENTS] = checker.find_fault(part, reached)
         elif all(x == checker.NOT_WRITTEN for x in faults.values()):
-            faults["gradients"] = checker.NOT_WRITTEN
+            faults[GRADIENTS] = checker.NOT_WRITTEN
         else:
-            faults["gradients"] = "Not reached: the values must be right first."
+            faults[GRADIENTS] = "Not reached: the values must be right first."
     return faults
 
 

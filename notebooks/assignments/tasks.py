@@ -8,12 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from lesson.checker import Case, Spec
+from lesson.checker import GRADIENTS, INITIAL, Case, Spec
 from lesson.specs import small
 from torch import Tensor, randn, tensor
 
-GRADIENTS = "gradients"
-STARTS = "the initial values"  # the one topic in which they are checked
 Slip = tuple[str, str, str]
 
 
@@ -28,6 +26,7 @@ def task(
     slips: list[Slip],
     gradients: int = 0,
     initial: tuple[str, ...] = (),
+    random: tuple[str, ...] = (),
 ) -> Task:
     """A topic has its points, and a function that draws the arguments of its cases. A module's case
     is a Case, which also holds the arguments of its constructor."""
@@ -41,7 +40,9 @@ def task(
 
     points = {topic: worth for topic, (worth, _) in topics.items()}
     points |= {GRADIENTS: gradients} if gradients else {}
-    return Task(points, Spec(cases, slips, gradients=bool(gradients), initial=initial))
+    points |= {INITIAL: 2} if initial else {}
+    spec = Spec(cases, slips, gradients=bool(gradients), initial=initial, random=random)
+    return Task(points, spec)
 
 
 def everything(*shape: int) -> Tensor:
@@ -96,10 +97,10 @@ TASKS = {
     # 1
     "class_balanced_weights": task({
         "every class present": (6, lambda: [
-            (tensor([1, 3]), 0.5), (torch.randint(5, 300, (4,)), 0.99),
+            (tensor([1, 2]), 0.25), (torch.randint(5, 300, (4,)), 0.99),
             (torch.randint(100, 20_000, (6,)), 0.9999)]),
         "a class with no pairs": (2, lambda: [
-            (tensor([1, 0, 3]), 0.5), (tensor([0, 1, 1, 0]) * torch.randint(2, 30, (4,)), 0.9)]),
+            (tensor([1, 0, 2]), 0.25), (tensor([0, 1, 1, 0]) * torch.randint(2, 30, (4,)), 0.9)]),
     }, [("1 / effective_number", "effective_number", "a weight is the inverse of E_c."),
         ("[is_present].mean()", ".sum()", "the weights must have a mean of 1, not a sum of 1."),
         ("[is_present].mean()", ".mean()", "the absent classes must not count in the mean.")]),
@@ -136,7 +137,7 @@ TASKS = {
     ], gradients=2),
     "sparsemax": task({
         "no mask": (5, lambda: [
-            (tensor([0.5, 2.0, 1.5]), everything(3)), (randn(2, 3, 5), everything(2, 3, 5))]),
+            (tensor([1.0, -1.0, 1.8]), everything(3)), (randn(2, 3, 5), everything(2, 3, 5))]),
         "a mask": (2, lambda: [
             (tensor([-0.5, 2.0, -1.0]), tensor([True, False, True])), (randn(4, 6), some(4, 6))]),
         "a row with no True": (1, lambda: [(randn(2, 4), WITH_AN_EMPTY_ROW)]),
@@ -158,18 +159,21 @@ TASKS = {
     "TriangleMultiplication": task(EDGES, [
         ("bjkd,bikd", "bjkd,bkid", "both edges are outgoing: j → k, and i → k."),
         ("self.left(z) * mask", "self.left(z)", "a must be 0 where there is no edge."),
+        ("self.right(z) * mask", "self.right(z)", "b must be 0 where there is no edge."),
         ("(sums)) * mask", "(sums))", "the update must be 0 where there is no edge."),
         ("self.gate(z)", "self.gate(edges)", "the last gate reads the normalised edges too."),
     ], gradients=2),
     "EdgeAttention": task(EDGES, [
         (" / math.sqrt(edges.shape[-1])", "", "the scores are not divided by √D."),
         ("softmax(dim=3)", "softmax(dim=2)", "the softmax must run over k."),
+        (" & is_edge.mT[:, None]", "", "the second hop of a path must be an edge too."),
+        ("is_edge[:, :, None] & ", "", "the first hop of a path must be an edge too."),
         ("bkid", "bikd", "the second hop runs from k to i."),
         (" * is_edge[..., None]", "", "the update must be 0 where there is no edge."),
     ], gradients=2),
     # 4
     "decoupled_contrastive_loss": task({
-        "τ = 1": (5, lambda: [(torch.eye(2), torch.eye(2), 1.0), (*randn(2, 4, 3), 1.0)]),
+        "τ = 1": (5, lambda: [(torch.eye(2), torch.ones(2, 2), 1.0), (*randn(2, 4, 3), 1.0)]),
         "any τ": (3, lambda: [(*randn(2, 3, 4), x) for x in (0.5, 0.1)]),
     }, [("is_self | is_positive", "is_self", "that is the lessons' InfoNCE."),
         ("is_self | is_positive", "is_positive", "a row must not be its own negative."),
@@ -185,7 +189,8 @@ TASKS = {
         (" / tau", " * tau", "the cosines are divided by τ.")], gradients=2),
     "barlow_twins_loss": task({
         "λ = 0": (4, lambda: [(*randn(2, 3, 1), 0.0), (*randn(2, 6, 3), 0.0)]),
-        "any λ": (4, lambda: [(*randn(2, 4, 2), 1.0), (*randn(2, 6, 4), 0.3)]),
+        "any λ": (3, lambda: [(*randn(2, 4, 2), 1.0), (*randn(2, 6, 4), 0.3)]),
+        "a constant channel": (1, lambda: [(*randn(2, 4, 2) * tensor([1, 0]), 0.0)]),
     }, [("correction=0", "correction=1", "the variance must divide by n, and not by n - 1."),
         (" / len(a)", "", "the correlations are not divided by n."),
         ("weight * redundancy", "redundancy", "λ is not used.")], gradients=2),
@@ -194,9 +199,8 @@ TASKS = {
         "α equal to the rank": (3, lambda: [
             Case((small(1, 2),), (2, 3, 1, 1.0)), Case((randn(2, 3, 4),), (4, 5, 2, 2.0))]),
         "any α": (2, lambda: [Case((randn(3, 4),), (4, 3, 2, x)) for x in (1.0, 8.0)]),
-        STARTS: (2, lambda: [Case((randn(3, 4),), (4, 3, 2, 2.0))]),
     }, [("alpha / rank", "1", "the update is not scaled by α / r.")],
-        gradients=1, initial=("up.weight",)),
+        gradients=1, initial=("up.weight",), random=("down.weight",)),
     "merge_lora": task({
         "α equal to the rank": (3, lambda: [
             (small(2, 2), small(1, 2), small(2, 1), 1.0),
@@ -205,10 +209,9 @@ TASKS = {
     }, [("alpha / len(down) * ", "", "the update is not scaled by α / r.")]),
     "BottleneckAdapter": task({
         "the values": (4, lambda: [Case((small(1, 2),), (2, 1)), Case((randn(2, 3, 5),), (5, 3))]),
-        STARTS: (2, lambda: [Case((randn(2, 4),), (4, 2))]),
     }, [("x + self.up", "self.up", "the residual connection is missing."),
         ("F.gelu", "F.relu", "the nonlinearity is the GELU.")],
-        gradients=1, initial=("up.weight", "up.bias")),
+        gradients=1, initial=("up.weight", "up.bias"), random=("down.weight",)),
     "prefix_attention": task({
         "one photo": (4, lambda: [prefixed(1, 1, 1, 1, 2), prefixed(1, 2, 3, 2, 4)]),
         "a batch": (3, lambda: [prefixed(2, 2, 3, 2, 4), prefixed(3, 2, 4, 5, 3)]),
@@ -222,6 +225,7 @@ TASKS = {
             (torch.eye(2)[None],), (torch.nn.functional.normalize(randn(3, 4, 5), dim=2),)]),
         "any length": (4, lambda: [(tensor([[[1.0, 0], [0, 3]]]),), (randn(3, 4, 5),)]),
     }, [("F.normalize(embeddings, dim=2)", "embeddings", "normalise before averaging too."),
+        ("embeddings, dim=2", "embeddings", "F.normalize works along dim=1 unless told otherwise."),
         ("F.normalize(unit.mean(dim=1), dim=1)", "unit.mean(1)", "normalise the mean too.")]),
     "sigmoid_loss": task({
         "no bias": (4, lambda: [
@@ -240,6 +244,9 @@ TASKS = {
         "several keys": (4, lambda: [(randn(3, 4), randn(7, 4), labels(7, 3), 3, 2.0)]),
         "a class with no key": (2, lambda: [(randn(3, 4), randn(2, 4), labels(2, 2), 4, 2.0)]),
     }, [("F.normalize(queries, dim=1)", "queries", "the queries must be scaled to length 1."),
+        ("F.normalize(keys, dim=1)", "keys", "the keys must be scaled to length 1."),
+        ("F.normalize(queries, dim=1) @ F.normalize(keys, dim=1)", "queries @ keys",
+         "a dot product is a cosine only if both vectors have length 1."),
         ("(1 - cosines)", "cosines", "the affinity falls with 1 - cos, the distance.")]),
 }
 # fmt: on

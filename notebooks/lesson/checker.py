@@ -19,7 +19,11 @@ from torch import Tensor, nn
 
 TOLERANCE = 1e-3
 NOT_WRITTEN = "Not written yet."
-NOT_FINITE = "Look for a softmax over nothing but -inf, the log of 0, or a division by 0."
+NOT_FINITE = (
+    "Look for a softmax over nothing but -inf, -inf times 0, the log of 0, the mean of nothing, "
+    "or a division by 0."
+)
+GRADIENTS, INITIAL = "gradients", "the initial values"  # the topics that make_key adds
 Key = list[dict[str, Any]]  # each case with its right answer. It holds no code.
 
 
@@ -39,7 +43,8 @@ class Spec:
     slips: Sequence[tuple[str, str, str]] = ()
     ignore: Callable[[Any], Any] = lambda expected: expected  # puts NaN where any value will do
     gradients: bool = True
-    initial: Sequence[str] = ()  # the parameters whose initial values matter
+    initial: Sequence[str] = ()  # the parameters that must start at the reference's values
+    random: Sequence[str] = ()  # and those that must not start at zero
     harness: Callable[[Any], Any] = lambda part: part  # for a part that takes more than tensors
 
 
@@ -113,12 +118,16 @@ def parameter_names(function: Any) -> list[str]:
     return []
 
 
+def built_with(part: Any, case: dict[str, Any]) -> str:
+    settings = [f"{name}={value}" for name, value in zip(parameter_names(part), case["init"])]
+    return f"  built with {', '.join(settings)}"
+
+
 def describe(part: Any, case: dict[str, Any]) -> str:
     """The inputs of a case by their names, and a module's weights if they are few."""
     lines = []
     if case["init"] is not None:
-        settings = [f"{name}={value}" for name, value in zip(parameter_names(part), case["init"])]
-        lines.append(f"  built with {', '.join(settings)}")
+        lines.append(built_with(part, case))
         if sum(x.numel() for x in case["weights"].values()) <= 30:
             lines += [named(*item) for item in case["weights"].items()]
     names = parameter_names(getattr(part, "forward", part))
@@ -131,7 +140,7 @@ def describe(part: Any, case: dict[str, Any]) -> str:
 
 
 class Mismatch(Exception):
-    """A module's layers are not those that its docstring names."""
+    """A module's layers are not those that its docstring describes."""
 
 
 def instance(part: Any, case: dict[str, Any]) -> Any:
@@ -143,14 +152,12 @@ def instance(part: Any, case: dict[str, Any]) -> Any:
     if missing := [name for name in right if name not in yours]:
         raise Mismatch(f"It has no parameter {missing[0]}. It has: {', '.join(yours) or 'none'}.")
     if extra := [name for name in yours if name not in right]:
-        raise Mismatch(f"It has a parameter that the docstring does not name: {extra[0]}.")
+        hint = " Pass bias=False." if extra[0].endswith("bias") else ""
+        raise Mismatch(f"It has a parameter that the docstring does not name: {extra[0]}.{hint}")
     for name in right:
         if yours[name].shape != right[name].shape:
             shapes = f"{tuple(yours[name].shape)}, and should be {tuple(right[name].shape)}"
             raise Mismatch(f"The shape of {name} is {shapes}.")
-    for name, value in case["initial"].items():
-        if difference(yours[name], value):
-            raise Mismatch(f"{name} should start at {shown(value)}.")
     module.load_state_dict(right)
     return module
 
@@ -196,7 +203,21 @@ def gradient_fault(part: Any, case: dict[str, Any]) -> str | None:
     return None
 
 
+def check_initial_values(part: Any, case: dict[str, Any]) -> None:
+    instance(part, case)  # first, that it has these parameters
+    yours = part(*case["init"]).state_dict()
+    for name, value in case["initial"].items():
+        if difference(yours[name], value):
+            both = f"{named('expected', value)}\n{named('yours', yours[name])}"
+            raise Mismatch(f"{name} starts at the wrong values.\n{both}")
+    for name in case["random"]:
+        if not yours[name].any():
+            raise Mismatch(f"{name} should start at random values, and not at zero.")
+
+
 def case_fault(part: Any, case: dict[str, Any]) -> str | None:
+    if case["topic"] == INITIAL:
+        return check_initial_values(part, case)
     found = output(part, case)
     if found is None:
         return "It returns nothing."
@@ -236,7 +257,7 @@ def find_fault(part: Any, key: Key, topic: str | None = None) -> str | None:
         except NotImplementedError:
             return NOT_WRITTEN
         except Mismatch as error:
-            problem, hint = str(error), None
+            return f"Wrong.\n{built_with(part, case)}\n{error}"
         except Exception as error:
             problem, hint = (
                 f"It raises {type(error).__name__}: {error}{own_line(error, part)}",
@@ -273,7 +294,6 @@ def make_key(name: str, source: str, namespace: dict[str, Any], spec: Spec, seed
             case: dict[str, Any] = {"args": given.args, "init": given.init, "topic": given.topic}
             if given.init is not None:
                 state = reference(*given.init).state_dict()
-                case["initial"] = {x: state[x] for x in spec.initial}
                 case["weights"] = {
                     name: (0.6 * torch.randn(x.shape)).round(decimals=1)
                     for name, x in state.items()
@@ -291,6 +311,11 @@ def make_key(name: str, source: str, namespace: dict[str, Any], spec: Spec, seed
         lasts = {case["topic"]: case for case in key}
         for case in list(key):
             right = gradients(reference, case) if case is lasts[case["topic"]] else {}
-            key.append(case | {"topic": "gradients", "values_topic": case["topic"]})
+            key.append(case | {"topic": GRADIENTS, "values_topic": case["topic"]})
             key[-1]["gradients"] = right
+    if spec.initial:
+        with torch.random.fork_rng(devices=[]):
+            state = reference(*key[0]["init"]).state_dict()
+        initial = {x: state[x] for x in spec.initial}
+        key.append(key[0] | {"topic": INITIAL, "initial": initial, "random": list(spec.random)})
     return key

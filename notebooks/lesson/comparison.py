@@ -25,8 +25,18 @@ def score(
     return 100 * np.mean([weights[:, x] @ is_right[x] / weights[:, x].sum(1) for x in groups], 0)
 
 
+def paired_difference(a: intervals.Bootstrap, b: intervals.Bootstrap) -> intervals.Estimate:
+    """a - b, where a seed means the same to both, such as a draw of the training set. Subtracting
+    seed by seed cancels the luck of that draw."""
+    gaps = intervals.Bootstrap(a.scores - b.scores, a.draws - b.draws)
+    return intervals.difference(gaps, intervals.Bootstrap(0 * a.scores, 0 * a.draws))
+
+
 def compare(
-    runs: dict[str, list[Run]], contrasts: Sequence[tuple[str, str]], metric: str = "mAP"
+    runs: dict[str, list[Run]],
+    contrasts: Sequence[tuple[str, str]],
+    metric: str = "mAP",
+    paired: bool = False,
 ) -> tuple[dict[str, np.ndarray], dict[str, intervals.Estimate]]:
     """runs holds each model's seeds, and metric is "mAP", "accuracy" or "mean recall". Returns each
     model's score for each seed, and an interval on the difference for each contrast."""
@@ -42,7 +52,6 @@ def compare(
             ]
         )
         bootstraps[name] = intervals.Bootstrap(scores[:, 0], scores[:, 1:])
-    gains = {
-        f"{a} minus {b}": intervals.difference(bootstraps[a], bootstraps[b]) for a, b in contrasts
-    }
+    difference = paired_difference if paired else intervals.difference
+    gains = {f"{a} minus {b}": difference(bootstraps[a], bootstraps[b]) for a, b in contrasts}
     return {name: x.scores for name, x in bootstraps.items()}, gains

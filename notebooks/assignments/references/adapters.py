@@ -11,7 +11,7 @@ class LoRA(nn.Module):
     """The low-rank update alone. The frozen layer's output is added to it elsewhere.
 
     Layers, with no biases:
-        down  a Linear(inputs, rank), which is A
+        down  a Linear(inputs, rank), which is A, and starts at random
         up    a Linear(rank, outputs), which is B, and whose weight starts at zero
     """
 

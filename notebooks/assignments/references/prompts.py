@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def prompt_ensemble(embeddings: Tensor) -> Tensor:
-    """The text embeddings (C, templates, r), of any length -> one (C, r) of length 1 per class."""
+    """The text embeddings (C, templates, r), not yet normalised -> (C, r), each of length 1."""
     ### BEGIN SOLUTION
     unit = F.normalize(embeddings, dim=2)
     return F.normalize(unit.mean(dim=1), dim=1)
@@ -27,8 +27,8 @@ def sigmoid_loss(cosines: Tensor, labels: Tensor, scale: float, bias: float) -> 
 def cache_logits(
     queries: Tensor, keys: Tensor, key_labels: Tensor, classes: int, beta: float
 ) -> Tensor:
-    """Tip-Adapter's cache model. The new pairs' embeddings (Q, r) and the labelled ones (K, r), of
-    any length, and the labels (K,) -> (Q, classes). A class with no key gets 0."""
+    """Tip-Adapter's cache model. The new pairs' embeddings (Q, r) and the labelled ones (K, r),
+    not yet normalised, and the labels (K,) -> (Q, classes). A class with no key gets 0."""
     ### BEGIN SOLUTION
     cosines = F.normalize(queries, dim=1) @ F.normalize(keys, dim=1).T  # (Q, K)
     affinities = torch.exp(-beta * (1 - cosines))

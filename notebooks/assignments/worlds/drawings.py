@@ -56,7 +56,7 @@ def encode(features: Callable[[Tensor], Tensor], train: int, test: int) -> list[
     splits = []
     for scenes in occasions.world(train, test).splits.values():
         rows = []
-        for scene in tqdm(scenes, "encoding", leave=False):
+        for scene in tqdm(scenes, "encoding", leave=False, mininterval=5):
             picture, boxes = scene.open()
             labels = torch.tensor([scene.labels[pair] for pair in PAIRS])
             rows.append((features(pil_to_tensor(picture)), torch.tensor(boxes), labels))
