@@ -145,7 +145,8 @@ def draw_people(
     """attention holds attention over the patches, by its caption. only names the people to mark."""
     photo, boxes = scene.open(min_edge=PIXELS)
     style = style or {}
-    figure = Figure(layout="none")  # whatever the notebook has set, since we place everything
+    figure = Figure()
+    figure.set_layout_engine("none")  # whatever the notebook has set, since we place everything
     ax = figure.add_axes((0, 0, 1, 1))
     people = list(only or range(len(boxes)))
     minor = normalise_boxes(left_out, scene.size)
