@@ -121,7 +121,7 @@ def test_wrong_values_do_not_cost_the_initial_values():
 def test_a_paired_interval_cancels_the_luck_of_a_seed():
     scores = np.array([70.0, 80, 90])
     a, b = (Bootstrap(x, x[:, None].repeat(9, 1)) for x in (scores + [1, 2, 3], scores))
-    assert comparison.paired_difference(a, b)[:3] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
+    assert comparison.difference_by_seed(a, b)[:3] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
 
 
 def run_notebook(notebook, folder):

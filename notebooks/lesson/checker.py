@@ -118,7 +118,7 @@ def parameter_names(function: Any) -> list[str]:
     return []
 
 
-def built_with(part: Any, case: dict[str, Any]) -> str:
+def describe_constructor(part: Any, case: dict[str, Any]) -> str:
     settings = [f"{name}={value}" for name, value in zip(parameter_names(part), case["init"])]
     return f"  built with {', '.join(settings)}"
 
@@ -127,7 +127,7 @@ def describe(part: Any, case: dict[str, Any]) -> str:
     """The inputs of a case by their names, and a module's weights if they are few."""
     lines = []
     if case["init"] is not None:
-        lines.append(built_with(part, case))
+        lines.append(describe_constructor(part, case))
         if sum(x.numel() for x in case["weights"].values()) <= 30:
             lines += [named(*item) for item in case["weights"].items()]
     names = parameter_names(getattr(part, "forward", part))
@@ -217,7 +217,8 @@ def check_initial_values(part: Any, case: dict[str, Any]) -> None:
 
 def case_fault(part: Any, case: dict[str, Any]) -> str | None:
     if case["topic"] == INITIAL:
-        return check_initial_values(part, case)
+        check_initial_values(part, case)  # it raises Mismatch
+        return None
     found = output(part, case)
     if found is None:
         return "It returns nothing."
@@ -257,7 +258,7 @@ def find_fault(part: Any, key: Key, topic: str | None = None) -> str | None:
         except NotImplementedError:
             return NOT_WRITTEN
         except Mismatch as error:
-            return f"Wrong.\n{built_with(part, case)}\n{error}"
+            return f"Wrong.\n{describe_constructor(part, case)}\n{error}"
         except Exception as error:
             problem, hint = (
                 f"It raises {type(error).__name__}: {error}{own_line(error, part)}",

@@ -25,7 +25,7 @@ def score(
     return 100 * np.mean([weights[:, x] @ is_right[x] / weights[:, x].sum(1) for x in groups], 0)
 
 
-def paired_difference(a: intervals.Bootstrap, b: intervals.Bootstrap) -> intervals.Estimate:
+def difference_by_seed(a: intervals.Bootstrap, b: intervals.Bootstrap) -> intervals.Estimate:
     """a - b, where a seed means the same to both, such as a draw of the training set. Subtracting
     seed by seed cancels the luck of that draw."""
     gaps = intervals.Bootstrap(a.scores - b.scores, a.draws - b.draws)
@@ -52,6 +52,6 @@ def compare(
             ]
         )
         bootstraps[name] = intervals.Bootstrap(scores[:, 0], scores[:, 1:])
-    difference = paired_difference if paired else intervals.difference
+    difference = difference_by_seed if paired else intervals.difference
     gains = {f"{a} minus {b}": difference(bootstraps[a], bootstraps[b]) for a, b in contrasts}
     return {name: x.scores for name, x in bootstraps.items()}, gains
